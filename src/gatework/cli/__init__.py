@@ -1,0 +1,1 @@
+"""The command line: argument parsing and printing. Torch and pandas are imported only once a command runs."""

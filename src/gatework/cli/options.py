@@ -1,0 +1,75 @@
+"""Arguments and output that several commands share."""
+
+import argparse
+import runpy
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from gatework._files import atomic_path
+
+if TYPE_CHECKING:
+    from gatework.graph import Cell
+
+
+def add_command(commands: Any, name: str, module: ModuleType) -> argparse.ArgumentParser:
+    """Add a subcommand whose help is the module's docstring and whose arguments its `configure` adds."""
+    description = module.__doc__ or ""
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name, help=description.partition("\n")[0], description=description
+    )
+    module.configure(parser)
+    return parser
+
+
+def output_path(text: str) -> Path:
+    """An argument type that refuses a path which cannot be written, before any work is spent on filling it."""
+    path = Path(text)
+    if path.is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is a folder; name a file")
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"the folder {path.parent} does not exist")
+    return path
+
+
+def refuse_overwriting(inputs: list[Path | None], outputs: list[Path | None]) -> None:
+    taken = {path.resolve() for path in inputs if path}
+    for path in filter(None, outputs):
+        if path.resolve() in taken:
+            raise ValueError(f"{path} is named twice, and writing it would destroy the other; choose another name")
+        taken.add(path.resolve())
+
+
+def write_result(text: str, path: Path | None) -> None:
+    """Write to `path`, or to standard output without one."""
+    if path is None:
+        sys.stdout.write(text)
+        return
+    with atomic_path(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def load_cell(text: str) -> "Cell | str":
+    """The cell that FILE.py:NAME defines, which runs that file. A bare name is left for the library to look up."""
+    file, colon, name = text.rpartition(":")
+    if not colon:
+        if text.endswith(".py"):
+            raise ValueError(f"say which cell of the file to use: --cell {text}:NAME")
+        return text
+    from gatework.graph import Cell
+
+    try:
+        defined = runpy.run_path(file)
+    except OSError:
+        raise
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+        place = f"{file}, line {lines[-1]}" if lines else file
+        raise ValueError(f"{place}: {type(error).__name__}: {error}") from error
+    cells = {key: value for key, value in defined.items() if isinstance(value, Cell)}
+    if name not in cells:
+        found = f"it defines {', '.join(cells)}" if cells else "decorate the function with @gatework.cell"
+        raise ValueError(f"{file} has no cell named {name!r}; {found}")
+    return cells[name]

@@ -1,0 +1,22 @@
+"""Run a trained model on a file. A forecasting model continues from the end of the file."""
+
+import argparse
+from pathlib import Path
+
+from gatework.cli.jobs import job_module
+from gatework.cli.options import output_path, refuse_overwriting, write_result
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help="a file written by `gatework train`")
+    parser.add_argument("data", type=Path, metavar="DATA", help="a file laid out like the one it learnt from")
+    parser.add_argument("--out", type=output_path, metavar="FILE", help="write here, not to standard output")
+    parser.add_argument("--device", default="cpu", help="cpu, cuda, cuda:1, ... (default: cpu)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from gatework.jobs.base import Job
+
+    refuse_overwriting([arguments.model, arguments.data], [arguments.out])
+    model = Job.load(arguments.model, device=arguments.device)
+    write_result(job_module(model.name).predict(model, arguments), arguments.out)

@@ -1,0 +1,22 @@
+"""Train a model on a file, and save it."""
+
+import argparse
+from pathlib import Path
+
+from gatework.cli.fitting import add_training_arguments, finish, is_leader
+from gatework.cli.jobs import JOBS, job_module
+from gatework.cli.options import add_command, refuse_overwriting
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    jobs = parser.add_subparsers(title="jobs", dest="job", required=True)
+    for name in JOBS:
+        job = add_command(jobs, name, job_module(name))
+        job.add_argument("data", type=Path, metavar="DATA", help="the file to learn from")
+        add_training_arguments(job, must_save=True)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    refuse_overwriting([arguments.data], [arguments.save])
+    model = job_module(arguments.job).fit(arguments)
+    return finish(model, arguments) if is_leader() else 0

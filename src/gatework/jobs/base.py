@@ -1,0 +1,115 @@
+"""What the jobs have in common: their settings, their cell and their model file."""
+
+import dataclasses
+import hashlib
+import math
+import numbers
+import os
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import torch
+
+import gatework as gw
+from gatework.jobs.session import Session, pick_device
+
+if TYPE_CHECKING:
+    from gatework.graph import Cell
+
+# These say how one run is carried out, not what is learnt, so neither a checkpoint nor a model file depends on them.
+_RUN_SETTINGS = ("device", "max_seconds", "checkpoint", "resume", "verbose")
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def check_positive(name: str, value: object) -> None:
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be a number above 0, not {value!r}")
+
+
+@dataclass(eq=False, kw_only=True)
+class Job:
+    """Settings that every job takes. A size, step count or rate left at None is chosen by the job.
+
+    A job is a dataclass of its settings. Its `fit` puts what it learns from the data, apart from weights, in `facts`,
+    as JSON values; `_build` makes the network from the settings and those facts alone. Saving then needs no more code.
+    """
+
+    name: ClassVar[str]
+
+    cell: "Cell | str" = "lstm"
+    hidden_size: int | None = None
+    steps: int | None = None
+    learning_rate: float | None = None
+    seed: int = 0
+    device: str = "cpu"
+    max_seconds: float | None = None
+    checkpoint: str | os.PathLike[str] | None = None
+    resume: bool = False
+    verbose: bool = True
+
+    def __post_init__(self) -> None:
+        check_count("seed", self.seed, least=0)
+        for name in ("hidden_size", "steps"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+        for name in ("learning_rate", "max_seconds"):
+            if getattr(self, name) is not None:
+                check_positive(name, getattr(self, name))
+        pick_device(self.device)
+        self.facts: dict[str, Any] = {}
+        self.interrupted = False
+        self._network: torch.nn.Module | None = None
+
+    @property
+    def network(self) -> torch.nn.Module:
+        if self._network is None:
+            raise ValueError(f"this {type(self).__name__} has not been trained; call fit, or load a saved one")
+        return self._network
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The settings, as scikit-learn asks for them."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def set_params(self, **settings: Any) -> Self:
+        """Change settings, as scikit-learn does. What had been learnt is dropped."""
+        vars(self).update(vars(dataclasses.replace(self, **settings)))
+        return self
+
+    def _build(self) -> torch.nn.Module:
+        """An untrained network for these settings and facts. Make its recurrent layers with `_recurrent`."""
+        raise NotImplementedError
+
+    def _recurrent(self, input_size: int, hidden_size: int, **options: Any) -> torch.nn.Module:
+        """A batch-first layer of the job's cell."""
+        cell = getattr(gw.cells, self.cell) if isinstance(self.cell, str) else self.cell
+        return gw.nn.Recurrent(cell, input_size, hidden_size, batch_first=True, **options)
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: value for name, value in self.get_params().items() if name not in (*_RUN_SETTINGS, "cell")}
+
+    @contextmanager
+    def _fitting(self, *data: object) -> Iterator[Session]:
+        """Open the session of one `fit`. `data` (arrays, lists, text) tells a checkpoint of this run from others."""
+        digest = hashlib.sha256(pickle.dumps((self.name, repr(self._settings()), data)))
+        settings = {name: getattr(self, name) for name in _RUN_SETTINGS}
+        session = Session(seed=self.seed, fingerprint=digest.hexdigest(), **settings)
+        self._network = None
+        try:
+            with session.running():
+                yield session
+        except BaseException:
+            self._network = None
+            raise
+        self.interrupted = session.interrupted
+
+    def _start(self, session: Session) -> torch.nn.Module:
+        """Build a fresh network on the session's device, as the job's own."""
+        self._network = self._build().to(session.device)
+        return self._network
