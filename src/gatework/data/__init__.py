@@ -1,0 +1,1 @@
+"""Users' files to arrays. Nothing here imports torch."""

@@ -1,0 +1,62 @@
+"""What every reader of a column shares: its cells as text, the marks for "no value", and words for messages."""
+
+import re
+import unicodedata
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+Column: TypeAlias = "pd.Series[Any]"
+Floats: TypeAlias = NDArray[np.float64]
+Integers: TypeAlias = NDArray[np.int64]
+Mask: TypeAlias = NDArray[np.bool_]
+
+TEXT = pd.StringDtype("pyarrow")
+# Matched against whole cells in lower case: runs of dashes or stars, the usual words, and spreadsheets' errors.
+NO_VALUE = r"[-–—*?.#]*|n/?a|n\.a\.?|<na>|-?nan|nat|null|none|nil|missing|\\n|#[a-z/0]+[!?]?"
+
+
+def as_text(column: Column) -> Column:
+    """The cells as text without surrounding spaces; empty where there is no value."""
+    return column.astype(TEXT).fillna("").str.strip()
+
+
+def is_missing(text: Column, missing: Sequence[str | float] = ()) -> Mask:
+    """Which cells are empty, or hold a usual mark for a missing value or one of the user's."""
+    lower = text.str.lower()
+    marks = [str(mark).strip().lower() for mark in missing]
+    return (lower.str.fullmatch(f"(?:{NO_VALUE})") | lower.isin(marks)).to_numpy(bool)
+
+
+def fold(name: Hashable) -> str:
+    """A name without its letter case, spacing and choice of Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
+
+
+def words(name: Hashable) -> set[str]:
+    """The words of a column's name: `OrderDate`, `order_date` and `Order date` have the same."""
+    return set(re.findall(r"[^\W\d_]+", fold(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(name)))))
+
+
+def quote(value: object) -> str:
+    """A name or a cell for a message, cut short and with control characters escaped."""
+    text = str(value)
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def listing(names: Sequence[object], most: int = 40) -> str:
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(quote, names[:most])) + rest
+
+
+def first(column: Column, where: Mask) -> str:
+    """The first cell of those marked, with its row."""
+    position = int(where.argmax())
+    return f"{quote(column.iloc[position])} in row {column.index[position]}"
+
+
+def count(number: int | np.integer[Any], noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 or noun.endswith('s') else 's'}"

@@ -1,0 +1,138 @@
+"""Putting rows on regular steps: the nearest step of each, NaN in the gaps, and the mean where rows share a step."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from gatework.data.cells import Floats, Integers, count, quote
+from gatework.data.frequency import distances
+from gatework.data.panel import Panel, Series
+
+MAX_VALUES = 50_000_000  # steps of all series, gaps included, times the columns used
+MAX_AHEAD = 100_000  # steps beyond a series' end for which future values are kept
+MIN_FILLED = 0.05  # share of the steps that must have a row
+
+
+@dataclass(frozen=True)
+class Rows:
+    series: Integers
+    steps: Integers
+    values: list[Floats]  # one array a column, the target first
+
+    def gaps(self) -> Integers:
+        return distances(self.steps, self.series)
+
+    def extent(self, size: int) -> tuple[Integers, Integers]:
+        """The first and the last step of each series with a target. Where there is none, 0 and -1."""
+        known = ~np.isnan(self.values[0])
+        steps = pd.Series(self.steps[known]).groupby(self.series[known])
+        first, last = steps.min().reindex(range(size), fill_value=0), steps.max().reindex(range(size), fill_value=-1)
+        return first.to_numpy(np.int64), last.to_numpy(np.int64)
+
+
+def place(
+    ticks: Integers, series: Integers, step: int, size: int, phase: Integers | None = None
+) -> tuple[Integers, Integers, Floats]:
+    """The tick of each series' step 0, each row's nearest step, and its distance from that in steps.
+
+    Each series has a phase of its own: one may run on Mondays and another on Sundays.
+    """
+    if phase is None:
+        phase = _phases(ticks % step, series, step, size)
+    shifted = ticks - phase[series]
+    steps = (shifted + step // 2) // step
+    return phase, steps, np.abs(shifted - steps * step) / step
+
+
+def fill(panel: Panel, rows: Rows, later: Rows | None, phase: Integers) -> Panel:
+    """The panel with its series. `later` holds more values of the future columns."""
+    layout, step = panel.layout, panel.frequency.step
+    first, last = rows.extent(len(phase))
+    lengths = last - first + 1
+    end = last.copy()
+    for source in [rows, *([later] if later else [])] if layout.future else []:
+        near = (source.steps <= last[source.series] + MAX_AHEAD) & (lengths[source.series] > 0)
+        np.maximum.at(end, source.series[near], source.steps[near])
+    spans = end - first + 1
+    size = spans.sum(dtype=np.float64)
+    if size > 1000 and size * MIN_FILLED > len(rows.steps) + (len(later.steps) if later else 0):
+        raise ValueError(
+            f"The series run {panel.frequency}, but only {len(rows.steps):,} of their {size:,.0f} steps have a row. "
+            f"{_longest_gap(panel, rows, phase)} Look for a mistyped time, or pass --time none to take rows in order."
+        )
+    if size * len(rows.values) > MAX_VALUES:
+        raise ValueError(
+            f"The series have {size:,.0f} steps of {count(len(rows.values), 'column')}, gaps included, and the limit "
+            f"is {MAX_VALUES:,} values. Use fewer rows or columns."
+        )
+
+    starts = np.cumsum(spans) - spans
+    grid = np.full((len(rows.values), int(size)), np.nan)
+    for source in [rows, *([later] if later else [])]:
+        inside = (source.steps >= first[source.series]) & (source.steps <= end[source.series])
+        slots = (starts - first)[source.series] + source.steps
+        for line, values in zip(grid[-len(source.values) :], source.values, strict=True):
+            known = inside & ~np.isnan(values)
+            counts = np.bincount(slots[known], minlength=len(line))
+            np.divide(np.bincount(slots[known], values[known], len(line)), counts, out=line, where=counts > 0)
+
+    keys = list(panel.keys.itertuples(index=False, name=None)) if layout.ids else [()]
+    split, table = 1 + len(layout.past), grid.T
+    series = [
+        Series(
+            key, int(tick), grid[0, at : at + length], table[at : at + length, 1:split], table[at : at + span, split:]
+        )
+        for key, tick, at, length, span in zip(keys, phase + first * step, starts, lengths, spans, strict=True)
+        if length
+    ]
+    _describe(replace(panel, series=series), rows, phase, first, last)
+    return replace(panel, series=series, keys=panel.keys[lengths > 0])
+
+
+def _phases(remainders: Integers, series: Integers, step: int, size: int) -> Integers:
+    phase = np.zeros(size, np.int64)
+    phase[series] = remainders
+    if (phase[series] == remainders).all():
+        return phase
+    counts = pd.DataFrame({"series": series, "remainder": remainders}).groupby(["series", "remainder"]).size()
+    commonest = counts.reset_index(name="rows").sort_values("rows", kind="stable").groupby("series").tail(1)
+    which, remainder, rows = commonest.to_numpy(np.int64).T
+    # Times that wander around the full minute or hour belong on it.
+    wanders = (2 * rows < np.bincount(series)[which]) & (np.minimum(remainder, step - remainder) < step / 8)
+    phase[which] = np.where(wanders, 0, remainder)
+    return phase
+
+
+def _longest_gap(panel: Panel, rows: Rows, phase: Integers) -> str:
+    order = np.lexsort((rows.steps, rows.series))
+    series, steps = rows.series[order], rows.steps[order]
+    at = int((np.diff(steps) * (np.diff(series) == 0)).argmax())
+    before, after = panel.labels(phase[series[at]] + steps[at : at + 2] * panel.frequency.step)
+    return f"The longest gap is between {before} and {after}."
+
+
+def _describe(panel: Panel, rows: Rows, phase: Integers, first: Integers, last: Integers) -> None:
+    notes, layout, lengths = panel.notes, panel.layout, last - first + 1
+    ticks = [(phase + steps * panel.frequency.step)[lengths > 0] for steps in (first, last)]
+    begin, end = panel.labels(np.array([ticks[0].min(), ticks[1].max()]))
+    sizes = " to ".join(f"{size:,}" for size in sorted({lengths[lengths > 0].min(), lengths.max()}))
+    notes.append(f"Found {len(panel.series):,} series of {sizes} steps, {panel.frequency}, from {begin} to {end}.")
+    if not lengths.all():
+        notes.append(f"Left out {(lengths == 0).sum():,} series without any {quote(layout.target)}.")
+
+    inside = (rows.steps >= first[rows.series]) & (rows.steps <= last[rows.series])
+    within = Rows(rows.series[inside], rows.steps[inside], [])
+    gaps = within.gaps() - 1
+    if absent := int(gaps.sum()):
+        notes.append(
+            f"No row for {count(absent, 'step')}, in {count(np.count_nonzero(gaps), 'gap')}, treated as missing. "
+            + _longest_gap(panel, within, phase)
+        )
+    if outside := int((~inside & (lengths[rows.series] > 0)).sum()):
+        use = "; those after it give future values" if layout.future else ""
+        notes.append(f"Series start at their first {quote(layout.target)} and end at their last. ")
+        notes[-1] += f"That leaves out {count(outside, 'row')}{use}."
+    for label, values in zip((layout.target, *layout.past, *layout.future), rows.values, strict=True):
+        if empty := int(np.isnan(values[inside]).sum()):
+            notes.append(f"{quote(label)} is missing in {count(empty, 'row')}.")

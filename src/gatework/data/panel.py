@@ -1,0 +1,113 @@
+"""Regularly spaced series, and the times of their steps."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from gatework.data.cells import Floats, Integers
+from gatework.data.frequency import Calendar, Frequency
+from gatework.data.times import FRACTION, Times, iso_text
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The role of each column, and what settles a file that could be read in two ways."""
+
+    target: str
+    time: tuple[str, ...] = ()  # empty to find them; ("none",) to take the rows in order
+    ids: tuple[str, ...] = ()
+    past: tuple[str, ...] = ()
+    future: tuple[str, ...] = ()
+    missing: tuple[str | float, ...] = ()
+    decimal: str | None = None
+    date_format: str | None = None  # strptime's codes, "day-first", "month-first" or "year-first"
+
+    def __post_init__(self) -> None:
+        for name in ("time", "ids", "past", "future", "missing"):
+            value = getattr(self, name)
+            values = () if value is None else (value,) if np.isscalar(value) else tuple(value)
+            object.__setattr__(self, name, tuple(v.item() if isinstance(v, np.generic) else v for v in values))
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        try:
+            return cls(**fields)
+        except TypeError as error:
+            raise ValueError(f"{fields!r} does not describe a table's columns.") from error
+
+
+@dataclass(frozen=True)
+class Series:
+    key: tuple[Any, ...]  # its ids
+    start: int  # the tick of step 0
+    target: Floats  # [steps], NaN where missing; the first and the last are known
+    past: Floats  # [steps, past columns]
+    future: Floats  # [steps + steps known ahead, future columns]
+
+
+@dataclass(frozen=True)
+class Panel:
+    series: list[Series]
+    layout: Layout  # as it was resolved
+    notes: list[str]
+    time_name: str
+    keys: pd.DataFrame = field(repr=False)  # one row a series, in the id columns' own dtypes
+    calendar: Calendar = field(repr=False)
+    source: Times = field(repr=False)
+
+    @property
+    def frequency(self) -> Frequency:
+        return self.calendar.frequency
+
+    def name(self, series: Series) -> str:
+        pairs = zip(self.layout.ids, series.key, strict=True)
+        return ", ".join(f"{column}={value}" for column, value in pairs) or str(self.layout.target)
+
+    def times(self, series: Series, steps: ArrayLike) -> "pd.Index[Any]":
+        """The times of any steps, before the start and after the end too, as a local clock shows them."""
+        times = self._times(series.start + np.asarray(steps, np.int64) * self.frequency.step)
+        return times.tz_localize(None) if isinstance(times, pd.DatetimeIndex) else times
+
+    def rows(self, steps: Sequence[ArrayLike], *, iso: bool = False) -> pd.DataFrame:
+        """The ids and times of some steps of each series, in the source's own dtypes or with ISO 8601 times."""
+        pairs = zip(self.series, steps, strict=True)
+        ticks = [series.start + np.asarray(some, np.int64) * self.frequency.step for series, some in pairs]
+        rows = self.keys.iloc[np.repeat(np.arange(len(ticks)), list(map(len, ticks)))].reset_index(drop=True)
+        rows[self.time_name] = self.labels(np.concatenate(ticks), iso=iso)
+        return rows
+
+    def labels(self, ticks: Integers, *, iso: bool = True) -> "pd.Index[Any]":
+        times, dtype = self._times(ticks), self.source.dtype
+        if isinstance(times, pd.DatetimeIndex):
+            if iso or dtype is None:
+                has_clock = self.frequency.unit == "microsecond" or self.calendar.time_of_day != 0
+                return iso_text(times, days_only=not has_clock and times.tz is None)
+            if isinstance(dtype, pd.PeriodDtype):
+                return times.to_period(dtype.freq)
+            if self.source.encode is not None:
+                times = pd.Index(self.source.encode(times))
+        if iso or dtype is None:
+            return times
+        if dtype.kind in "iu":
+            times = pd.Index(np.round(times.to_numpy()).astype(np.int64))
+            limits = np.iinfo(getattr(dtype, "numpy_dtype", dtype))
+            if len(times) and not limits.min <= times.min() <= times.max() <= limits.max:
+                return times  # the steps ahead have outgrown a narrow integer
+        return times.astype(dtype)
+
+    def _times(self, ticks: Integers) -> "pd.Index[Any]":
+        if not self.frequency.dated:
+            return pd.Index(ticks / FRACTION if self.frequency.unit == "fraction" else ticks)
+        times, zone = pd.DatetimeIndex(self.calendar.microseconds(ticks).view("M8[us]")), self.source.stamps.zone
+        if zone is None:
+            return times
+        if self.frequency.unit == "microsecond":
+            return times.tz_localize("UTC").tz_convert(zone)
+        return times.tz_localize(zone, ambiguous=np.ones(len(times), bool), nonexistent="shift_forward")

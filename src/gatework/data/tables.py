@@ -1,0 +1,126 @@
+"""A table from a CSV, TSV, xlsx or Parquet file, and its columns by name."""
+
+import csv
+import gzip
+import os
+import zipfile
+import zlib
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from gatework.data.cells import fold, listing, quote
+from gatework.data.delimited import read_delimited
+from gatework.data.outline import SAMPLE_ROWS, cut_table, find_outline
+
+MAX_TEXT_BYTES = 1 << 30  # unpacked
+MAX_WORKBOOK_BYTES = 1 << 28  # unpacked
+MAX_CELLS = 100_000_000  # of a sheet or a Parquet file
+
+
+def read_table(path: str | os.PathLike[str], *, header: bool = True, wanted: str | None = None) -> pd.DataFrame:
+    """Read the table in a file, without the titles, footers and empty rows around it.
+
+    Cells of a text file stay text, so that an id such as "007" or "NA" survives. The index holds the rows' numbers as
+    a spreadsheet shows them, and `attrs["notes"]` says what was left out. Columns without a name, as all are when
+    `header` is false, are called "column 1" and so on. `wanted` names a column that the caller needs, which settles
+    any doubt over the sheet or the header's row.
+    """
+    path = Path(path)
+    suffix = path.suffix.lower()
+    try:
+        if suffix in (".parquet", ".pq"):
+            table = _read_parquet(path)
+        elif suffix in (".xlsx", ".xlsm"):
+            table = _read_workbook(path, header, wanted)
+        elif suffix in (".xls", ".xlsb", ".ods", ".numbers", ".zip", ".json", ".jsonl"):
+            raise ValueError(f"{suffix} files are not read. Save it as CSV, TSV, xlsx or Parquet")
+        else:
+            table = read_delimited(_read_bytes(path), header, wanted)
+        if table.empty:
+            raise ValueError("it has no rows of data")
+    except (ValueError, OSError, EOFError, csv.Error, zlib.error, zipfile.BadZipFile, pa.ArrowException) as error:
+        raise ValueError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+    return table
+
+
+def find_column(frame: pd.DataFrame, name: Hashable) -> Hashable:
+    """The label of the column called `name`, whatever its letter case and spacing."""
+    labels = list(frame.columns)
+    found = [label for label in labels if label == name] or [label for label in labels if fold(label) == fold(name)]
+    if len(found) > 1:
+        raise ValueError(f"{len(found)} columns are called {quote(name)}. Rename all but one.")
+    if not found:
+        unnamed = labels and not any(character.isalpha() for label in labels for character in str(label))
+        hint = " The first row must hold the columns' names." if unnamed else ""
+        raise ValueError(f"There is no column {quote(name)}. The columns are {listing(labels)}.{hint}")
+    return found[0]
+
+
+def _check_size(size: int, limit: int, unit: str) -> None:
+    if size > limit:
+        raise ValueError(f"it holds more than {limit:,} {unit}, which is the limit. Keep only the data that you need")
+
+
+def _read_bytes(path: Path) -> bytes:
+    _check_size(path.stat().st_size, MAX_TEXT_BYTES, "bytes")
+    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        data: bytes = file.read(MAX_TEXT_BYTES + 1)
+    _check_size(len(data), MAX_TEXT_BYTES, "bytes")
+    return data
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
+    import pyarrow.parquet
+
+    with path.open("rb") as file:
+        parquet = pyarrow.parquet.ParquetFile(file)
+        _check_size(parquet.metadata.num_rows * parquet.metadata.num_columns, MAX_CELLS, "cells")
+        table: pd.DataFrame = parquet.read().to_pandas()
+    table.attrs = {"notes": []}
+    return table
+
+
+def _read_workbook(path: Path, header: bool, wanted: str | None) -> pd.DataFrame:
+    """The first visible sheet that has the wanted column, or else the one with the most rows."""
+    import openpyxl
+
+    with zipfile.ZipFile(path) as archive:
+        _check_size(sum(member.file_size for member in archive.infolist()), MAX_WORKBOOK_BYTES, "bytes, unpacked")
+    tables = {}
+    with path.open("rb") as file:
+        try:
+            sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
+            for sheet in sheets:
+                if sheet.sheet_state == "visible" and (table := _read_sheet(sheet, header, wanted)) is not None:
+                    tables[sheet.title] = table
+                    if wanted is not None and len(table) > 1 and fold(wanted) in map(fold, table.columns):
+                        tables = {sheet.title: table}
+                        break
+        except (KeyError, SyntaxError, TypeError) as error:  # openpyxl's reports of a missing or broken part
+            raise ValueError(f"it is not a sound xlsx workbook ({error})") from error
+    if not tables:
+        raise ValueError("it is empty")
+    title = max(tables, key=lambda title: len(tables[title]))
+    if len(sheets) > 1:
+        tables[title].attrs["notes"].insert(0, f"Read the sheet {quote(title)}, one of {len(sheets)}.")
+    return tables[title]
+
+
+def _read_sheet(sheet: Any, header: bool, wanted: str | None) -> pd.DataFrame | None:
+    sheet.reset_dimensions()  # the size that a sheet claims is often wrong
+    rows, width = [], 0
+    for row in sheet.iter_rows(values_only=True):
+        rows.append(tuple(row))
+        width = max(width, len(row))
+        _check_size(len(rows) * max(width, 1), MAX_CELLS, "cells")
+    sample = rows[:SAMPLE_ROWS]
+    if not any(cell is not None and fold(cell) for row in sample for cell in row):
+        return None
+    outline = find_outline(sample, header, wanted)
+    padded = [row + (None,) * (width - len(row)) for row in rows[outline.body :]]
+    body = pd.DataFrame(padded, range(outline.body + 1, len(rows) + 1), range(width), dtype=object)
+    return cut_table(body, sample, outline).infer_objects()
