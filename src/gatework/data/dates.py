@@ -3,7 +3,6 @@
 import contextlib
 import datetime as dt
 import re
-import unicodedata
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute
 
-from gatework.data.cells import Column, Integers, Mask, first, quote
+from gatework.data.columns import Column, Integers, Mask, first, quote
 
 SECOND = 1_000_000  # times are counted in microseconds
 HOUR = 3600 * SECOND
@@ -22,7 +21,7 @@ ORDERS = ("day-first", "month-first", "year-first")
 _ZONE = r"z|utc|gmt|(?:utc|gmt)?[-+][0-9]{1,2}(?::?[0-9]{2})?"
 _CLOCK = r"[0-9]{1,2}(?:[:.h][0-9]{2}(?:[:.][0-9]{2}(?:[.,][0-9]+)?)?(?: ?[ap]\.?m\.?)?| ?[ap]\.?m\.?)"
 _STAMP = rf"^(?P<day>.*?[0-9].*?)(?:(?:t|[ ,_]+|:)(?P<clock>{_CLOCK}) ?(?P<zone>{_ZONE})?)?$"
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_LONG_MONTH = r"(?<![a-z])([a-z]{3})(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)(?![a-z])"
 # Formats of a day after `_tidy`, each with the order that picks it when another fits too.
 _FORMATS = {
     **dict.fromkeys(["%Y-%m-%d", "%Y-%m", "%m-%Y", "%d-%b-%Y", "%b-%d-%Y", "%Y-%b-%d", "%b-%Y", "%Y-%b"]),
@@ -48,8 +47,8 @@ class Stamps:
         return replace(self, wall=self.wall[rows], offset=None if self.offset is None else self.offset[rows])
 
     def in_zone(self, zone: dt.tzinfo | None) -> "Stamps":
-        """The same instants on another zone's clocks. A fixed offset from a text file is no such zone."""
-        if zone is None or (isinstance(zone, dt.timezone) and zone.utcoffset(None)):
+        """The same instants on another zone's clocks."""
+        if zone is None:
             return self
         return from_datetimes(pd.DatetimeIndex(self.instants.view("M8[us]"), tz="UTC").tz_convert(zone))
 
@@ -83,6 +82,11 @@ def from_text(text: Column, date_format: str | None) -> Stamps:
     if unread.any() or not readings:
         raise _unreadable(text, filled, unread)
     form = _choose({form: days for form, days in readings.items() if not failures[form].any()}, text, date_format)
+    if form in ("%b-%y", "%y-%b") and _has_yearly_steps(readings[form]):
+        raise ValueError(
+            f"In column {quote(text.name)}, {first(text, filled)} could be a day without a year. Add the years, or if "
+            "it is a month and a year, give its format, as in --date-format %b-%y."
+        )
     wall = np.where(filled, readings[form][day_codes][codes] + clock, NO_TIME)
 
     zoned = np.array([bool(zone) for zone in zones])[zone_codes][codes]
@@ -138,6 +142,7 @@ def _split(text: Column) -> tuple[Integers, pa.Array, pa.Array, pa.Array]:
     """Each cell's place among the distinct cells, and their days, times of day and offsets."""
     codes, cells = pd.factorize(text)
     lower = pyarrow.compute.utf8_lower(pa.array(cells, pa.large_string()))
+    lower = pyarrow.compute.replace_substring_regex(lower, r"^(\d{8})t(\d\d)(\d\d)(\d\d)", r"\1t\2:\3:\4")
     parts = pyarrow.compute.extract_regex(pyarrow.compute.utf8_normalize(lower, "NFKC"), _STAMP)
     if isinstance(parts, pa.ChunkedArray):
         parts = parts.combine_chunks()
@@ -153,7 +158,7 @@ def _distinct(cells: pa.Array) -> tuple[Integers, list[str]]:
 def _tidy(day: str) -> str:
     """A day's parts joined by hyphens, with short month names. Quarters and weeks become their first day."""
     day = re.sub(r"\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=[0-9])(st|nd|rd|th)\b|\bof\b", " ", day)
-    day = "-".join(re.findall("[0-9]+|[a-z]+", re.sub(_MONTH, r"\1", unicodedata.normalize("NFKC", day))))
+    day = "-".join(re.findall("[0-9]+|[a-z]+", re.sub(_LONG_MONTH, r"\1", day)))
     if quarter := re.fullmatch(r"(?P<year>\d{4})-q-(?P<n>[1-4])", re.sub(r"^(q-\d)-(\d{4})$", r"\2-\1", day)):
         return f"{quarter['year']}-{3 * int(quarter['n']) - 2}"
     day = re.sub(r"^(\d{4})-w-(\d\d?)$", r"\1-w\2-1", day)
@@ -195,6 +200,12 @@ def _evenness(days: Integers) -> float:
     """Near 1 where days follow each other at one distance; small where they come in far-apart bunches."""
     gaps = np.diff(np.unique(days[days != NO_TIME]))
     return min(1.0, float(np.median(gaps) / gaps.mean())) if len(gaps) else 1.0
+
+
+def _has_yearly_steps(days: Integers) -> bool:
+    """Jan 01, Jan 02 and so on, read as months, come a year apart."""
+    gaps = np.abs(np.diff(days[days != NO_TIME])) // DAY
+    return 2 * int(np.isin(gaps, (365, 366)).sum()) > len(gaps)
 
 
 def _read_offset(zone: str) -> int:

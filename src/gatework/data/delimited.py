@@ -11,10 +11,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
-from gatework.data.cells import TEXT, fold
+from gatework.data.columns import TEXT
 from gatework.data.outline import SAMPLE_ROWS, cut_table, find_outline
 
-MAX_COLUMNS = 20_000
+MAX_COLUMNS = 10_000
 _SEPARATORS = "\t;|,"  # in order of preference: a comma is the likeliest to be part of a cell
 _SAMPLE_BYTES = 1 << 22
 
@@ -45,14 +45,10 @@ def read_delimited(data: bytes, header: bool, wanted: str | None) -> pd.DataFram
         raise ValueError(f'a cell in line {line} opens with a quote (") but does not end with one. Mend that line')
 
     width = len(sample[outline.header]) if outline.header is not None else _usual_width(sample)[0]
-    if width > MAX_COLUMNS:
-        raise ValueError(f"it has {width:,} columns, and the limit is {MAX_COLUMNS:,}")
     body, too_long = _read_rows(pa.py_buffer(data)[offset:], separator, quoted, width, outline.body + 1)
     table = cut_table(body, sample, outline)
-    if len(too_long := table.index.intersection(too_long)):
-        raise ValueError(
-            f"row {too_long[0]} has more than the table's {width} cells. Put quotes around cells that hold {separator!r}"
-        )
+    if len(rows := table.index.intersection(too_long)):
+        raise ValueError(f"row {rows[0]} has more than {width} cells. Put quotes around cells that hold {separator!r}")
     table.attrs["separator"] = separator
     return table
 
@@ -82,16 +78,21 @@ def _find_separator(lines: list[str], header: bool, wanted: str | None) -> str:
     """The separator that splits the header, and the most rows evenly. A tab if there is only one column."""
     best, best_merit = "\t", (False, 0.0)
     for separator in _SEPARATORS:
-        rows = _split([line[: csv.field_size_limit()] for line in lines], separator, quoted=separator != "\t")[0]
+        try:
+            rows = _split(lines, separator, quoted=separator != "\t")[0]
+        except csv.Error:  # a cell without end
+            continue
         width, share = _usual_width(rows)
+        if (widest := max(map(len, rows), default=0)) > MAX_COLUMNS:
+            raise ValueError(f"it has a row of {widest:,} cells, and the limit is {MAX_COLUMNS:,}")
         if width < 2 and not (header and rows and len(rows[0]) > 1 and separator == ","):
             continue
         position = find_outline(rows, header, wanted).header if width else None
         names = rows[position] if position is not None else []
-        named = len(names) > 1 and any(fold(name)[:1].isalpha() for name in names)
+        named = len(names) > 1 and any(character.isalpha() for character in "".join(names))
         if not named and separator == "," and header and position and len(rows[position - 1]) == 1 and width == 2:
             continue  # one column of numbers with decimal commas
-        if (named, share) > best_merit:
+        if (named or share > 0.6) and (named, share) > best_merit:
             best, best_merit = separator, (named, share)
     return best
 

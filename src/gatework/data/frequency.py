@@ -6,7 +6,7 @@ from typing import Any, Literal, Self, get_args
 import numpy as np
 import pandas as pd
 
-from gatework.data.cells import Integers
+from gatework.data.columns import Integers
 from gatework.data.dates import DAY, HOUR, SECOND, Stamps
 from gatework.data.times import FRACTION, Times
 
@@ -92,7 +92,7 @@ class Calendar:
         days = _days(stamps.wall, self.time_of_day).astype("M8[D]")
         if unit == "weekday":
             if not (open_ := np.is_busday(days)).all():
-                raise ValueError(f"The steps are Monday to Friday, but {days[~open_][0]} is on a weekend.")
+                raise ValueError(f"The model's series run {self.frequency}, but {days[~open_][0]} is on a weekend.")
             return np.busday_count(_MONDAY, days).astype(np.int64)
         return days.astype("M8[M]" if unit == "month" else "M8[D]").view(np.int64)
 
@@ -159,7 +159,7 @@ def distances(ticks: Integers, series: Integers) -> Integers:
     """The distances between the distinct times that follow each other in a series."""
     order = np.lexsort((ticks, series))
     gaps = np.diff(ticks[order])
-    return gaps[(np.diff(series[order]) == 0) & (gaps > 0)]
+    return np.compress((np.diff(series[order]) == 0) & (gaps > 0), gaps)
 
 
 def _commonest(values: Integers) -> int:

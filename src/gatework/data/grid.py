@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from gatework.data.cells import Floats, Integers, count, quote
+from gatework.data.columns import Floats, Integers, count, quote
 from gatework.data.frequency import distances
 from gatework.data.panel import Panel, Series
 

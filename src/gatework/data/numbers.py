@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from gatework.data.cells import Column, Floats, Mask, as_text, count, first, is_missing, quote
+from gatework.data.columns import Column, Floats, Mask, as_text, count, first, is_missing, quote
 
 MAX_UNREADABLE = 0.05  # share of a column's filled cells that may be left out as not numbers
 
@@ -50,12 +50,15 @@ def to_numbers(
 def _from_text(
     text: Column, missing: Sequence[str | float], decimal: str | None, notes: list[str], others: int = 0
 ) -> Floats:
+    if _has_plain_points(text):
+        with contextlib.suppress(pa.ArrowInvalid):  # the usual case, in one pass
+            return _parse(text.where(text != ""))
     name = quote(text.name)
     values = np.full(len(text), np.nan)
     filled = ~is_missing(text, missing)
     text = text[filled]
     cells = text
-    if not _matches(cells, _PLAIN).all():
+    if not _matches(cells, "[-+]?[0-9.,]+").all():
         lower = cells.str.lower()
         if lower.isin(list(_TRUTH)).all():
             values[filled] = lower.map(_TRUTH).to_numpy(np.float64)
@@ -87,8 +90,14 @@ def _matches(cells: Column, pattern: str) -> Mask:
     return cells.str.fullmatch(f"(?:{pattern})").to_numpy(bool)
 
 
+def _has_plain_points(cells: Column) -> bool:
+    """Whether there is no point, or one early on that cannot be a mark between thousands."""
+    plain = cells.head(1000).str.contains(r"^[-+]?[0-9]*\.(?:[0-9]{1,2}|[0-9]{4,})$").any()
+    return bool(plain or not cells.str.contains(".", regex=False).any())
+
+
 def _parse(cells: Column) -> Floats:
-    return np.asarray(pa.array(cells, pa.large_string()).cast(pa.float64()), np.float64)
+    return np.array(pa.array(cells, pa.large_string()).cast(pa.float64()), np.float64)
 
 
 def _spelling(mark: str) -> str:
@@ -102,8 +111,8 @@ def _without_ornaments(cells: Column, notes: list[str]) -> Column:
     """Drop currency signs, a unit and the spaces between thousands, and write negatives with a leading minus."""
     if cells.str.contains(r"[^ -~]").any():
         cells = cells.str.normalize("NFKC").str.replace("[−–]", "-", regex=True)
-    cells = cells.str.replace(r"([0-9])[ '’]([0-9]{3})", r"\1\2", regex=True)
-    cells = cells.str.replace(r"([0-9])[ '’]([0-9]{3})", r"\1\2", regex=True)  # matches cannot overlap
+    for _ in range(2):  # one pass takes every other space, as matches cannot overlap
+        cells = cells.str.replace(r"([0-9])[ '’]([0-9]{3})", r"\1\2", regex=True)
     cells = cells.str.replace(r"^\((.+)\)$", r"-\1", regex=True).str.replace(r"^(.*[0-9])-$", r"-\1", regex=True)
     units = cells.str.replace(r"[-+]?[.,]?[0-9][0-9.,]*(?:[eE][-+]?[0-9]+)?|^-", "", regex=True).str.strip()
     units = units[(units != "") & cells.str.contains("[0-9]")]
@@ -123,8 +132,8 @@ def _is_unit(text: str, cells: Column) -> bool:
 
 def _decimal_mark(cells: Column, preferred: str | None) -> str:
     has_comma = cells.str.contains(",", regex=False).any()
-    if not has_comma and cells.head(1000).str.contains(r"^[-+]?[0-9]*\.(?:[0-9]{1,2}|[0-9]{4,})$").any():
-        return "."  # the usual case, settled without another pass
+    if not has_comma and _has_plain_points(cells):
+        return "."
     point, comma = _matches(cells, _spelling(".")), _matches(cells, _spelling(","))
     only_point, only_comma = point & ~comma, comma & ~point
     either = point & comma & cells.str.contains("[.,]").to_numpy(bool)
@@ -133,7 +142,8 @@ def _decimal_mark(cells: Column, preferred: str | None) -> str:
             f"Column {quote(cells.name)} has decimal points, as in {first(cells, only_point)}, and decimal commas, as "
             f"in {first(cells, only_comma)}. Say which is meant with --decimal."
         )
-    if only_point.any() != only_comma.any():
+    # One mistyped cell must not turn all the others into thousands.
+    if only_point.any() != only_comma.any() and (only_point | only_comma).sum() > either.sum() / 50:
         return "." if only_point.any() else ","
     if preferred is not None or not either.any():
         return preferred or ("," if only_comma.sum() > only_point.sum() else ".")
@@ -143,9 +153,10 @@ def _decimal_mark(cells: Column, preferred: str | None) -> str:
     bare = np.abs(_parse(cells[point & comma & ~either]))
     marked = np.abs(_parse(cells[either].str.replace(",", ".", regex=False)))
     jumps = len(bare) > 0 and np.median(bare) >= 100 and np.median(bare) > 10 * np.median(marked)
-    if not has_comma and not jumps and cells.attrs.get("separator") != ";":
-        return "."
-    if has_comma and jumps:
+    if cells[either].str.contains(",", regex=False).all():
+        if jumps:
+            return "."
+    elif not has_comma and not jumps and cells.attrs.get("separator") != ";":
         return "."
     raise ValueError(
         f"In column {quote(cells.name)}, {first(cells, either)} could have a decimal mark or a mark between "

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from gatework.data.cells import NO_VALUE, as_text, count, fold, quote, words
+from gatework.data.columns import NO_VALUE, as_text, count, fold, quote, words
 
 SAMPLE_ROWS = 300
 MAX_FOOTER_ROWS = 50
@@ -54,11 +54,13 @@ def find_outline(sample: Sequence[Sequence[object]], header: bool, wanted: str |
         return not typed or (any(map(_is_value, cells)) and not any(map(_is_label, cells)))
 
     def merit(position: int) -> tuple[bool, int, bool, bool]:
-        names = {cell for cell in rows[position] if _is_label(cell) and cell[0] not in "([#" and cell[-1] != ":"}
+        cells = (rows[position][j] for j in in_use)
+        names = {cell for cell in cells if _is_label(cell) and cell[0] not in "([#" and cell[-1] != ":"}
         names_time = any(words(name) & {"date", "time", "timestamp", "year", "month"} for name in names)
         is_last_block = all(later in rows for later in range(position, above[-1]))
         return wanted is not None and fold(wanted) in rows[position], len(names), names_time, is_last_block
 
+    in_use = [j for j in range(width) if any(row[j] for row in lower)]
     usual = Counter(sum(map(bool, row)) for row in lower).most_common(1)[0][0]
     wide = [position for position in rows if 2 * filled(position) > usual] or list(rows)
     # Two rows of data together, since a lone one may be a detail of the export, such as its date.
@@ -115,8 +117,9 @@ def _is_footer(body: pd.DataFrame, position: int, typed: tuple[int, ...]) -> boo
         return bool((body[column] == body[column].iloc[position]).sum() == 1)  # or else it names a series
     if not _is_label(cells[column]):
         return False
-    stands_alone = body.shape[1] > 1 and not any(cells[1:]) and not typed
-    return stands_alone or (bool(typed) and column <= typed[0] and not any(_is_value(cells[j]) for j in typed))
+    if column in typed or (body.shape[1] > 1 and not any(cells[1:])):
+        return True
+    return any(_is_label(cells[j]) for j in typed) and not any(_is_value(cells[j]) for j in typed)
 
 
 def _show(row: Sequence[object]) -> str:

@@ -1,46 +1,17 @@
 """Regularly spaced series, and the times of their steps."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from gatework.data.cells import Floats, Integers
+from gatework.data.columns import Floats, Integers
 from gatework.data.frequency import Calendar, Frequency
+from gatework.data.layout import Layout
 from gatework.data.times import FRACTION, Times, iso_text
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The role of each column, and what settles a file that could be read in two ways."""
-
-    target: str
-    time: tuple[str, ...] = ()  # empty to find them; ("none",) to take the rows in order
-    ids: tuple[str, ...] = ()
-    past: tuple[str, ...] = ()
-    future: tuple[str, ...] = ()
-    missing: tuple[str | float, ...] = ()
-    decimal: str | None = None
-    date_format: str | None = None  # strptime's codes, "day-first", "month-first" or "year-first"
-
-    def __post_init__(self) -> None:
-        for name in ("time", "ids", "past", "future", "missing"):
-            value = getattr(self, name)
-            values = () if value is None else (value,) if np.isscalar(value) else tuple(value)
-            object.__setattr__(self, name, tuple(v.item() if isinstance(v, np.generic) else v for v in values))
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        try:
-            return cls(**fields)
-        except TypeError as error:
-            raise ValueError(f"{fields!r} does not describe a table's columns.") from error
 
 
 @dataclass(frozen=True)
@@ -90,17 +61,18 @@ class Panel:
                 has_clock = self.frequency.unit == "microsecond" or self.calendar.time_of_day != 0
                 return iso_text(times, days_only=not has_clock and times.tz is None)
             if isinstance(dtype, pd.PeriodDtype):
-                return times.to_period(dtype.freq)
+                return pd.PeriodIndex(times, dtype=dtype)
             if self.source.encode is not None:
                 times = pd.Index(self.source.encode(times))
         if iso or dtype is None:
             return times
         if dtype.kind in "iu":
-            times = pd.Index(np.round(times.to_numpy()).astype(np.int64))
+            times = pd.Index(np.asarray(times).round().astype(np.int64))
             limits = np.iinfo(getattr(dtype, "numpy_dtype", dtype))
             if len(times) and not limits.min <= times.min() <= times.max() <= limits.max:
                 return times  # the steps ahead have outgrown a narrow integer
-        return times.astype(dtype)
+        times = times.astype(dtype)
+        return times
 
     def _times(self, ticks: Integers) -> "pd.Index[Any]":
         if not self.frequency.dated:

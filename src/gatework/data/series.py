@@ -7,12 +7,13 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from gatework.data.cells import Column, Floats, Integers, as_text, count, fold, listing, quote
+from gatework.data.columns import Column, Floats, Integers, as_text, count, fold, listing, quote
 from gatework.data.dates import NO_TIME, Stamps
 from gatework.data.frequency import Calendar, Frequency, find_calendar
 from gatework.data.grid import Rows, fill, place
+from gatework.data.layout import Layout
 from gatework.data.numbers import to_numbers
-from gatework.data.panel import Layout, Panel, Series
+from gatework.data.panel import Panel, Series
 from gatework.data.tables import find_column
 from gatework.data.times import Times, find_time, read_times
 
@@ -29,12 +30,12 @@ def to_panel(
     `frequency` is a trained model's, which later data must fit. Values of the future columns beyond a series' last
     target come from the rows of `frame` that follow it, and from `ahead`.
     """
-    notes = list(getattr(frame, "attrs", {}).get("notes", []))
     frame = _with_index(frame)
+    notes = list(earlier) if isinstance(earlier := frame.attrs.get("notes"), list) else []
     layout = _resolve(frame, layout, frequency)
     series, keys = _group(frame, layout.ids, notes)
     if layout.time:
-        times = read_times([frame[label] for label in layout.time], layout.date_format, layout.missing)
+        times = read_times([frame[label] for label in layout.time], layout)
         layout = replace(layout, date_format=layout.date_format or times.stamps.order)
     else:
         times = Times(Stamps(_positions(series) + 1), "integer")
@@ -98,8 +99,8 @@ def _resolve(frame: pd.DataFrame, layout: Layout, frequency: Frequency | None) -
         time = find(layout.time or find_time(frame, ids, [target, *ids]))
         if twice := [label for label in time if label in (target, *ids)]:
             raise ValueError(f"Column {quote(twice[0])} cannot be the time, as it is the target or an id.")
-        if not time and frequency is not None:
-            raise ValueError(f"The model's series run {frequency}, but none of {listing(list(frame))} is a time.")
+        if not time and (frequency is not None or layout.date_format is not None):
+            raise ValueError(f"None of the columns {listing(list(frame))} looks like a time. Name it with --time.")
     return replace(layout, target=target, time=time, ids=ids, past=past, future=future)
 
 
@@ -117,7 +118,7 @@ def _clean_ids(column: Column) -> Column:
         return column
     codes, distinct = pd.factorize(column, use_na_sentinel=False)
     clean = [unicodedata.normalize("NFC", cell).strip() if isinstance(cell, str) else cell for cell in distinct]
-    return pd.Series(pd.array(clean, column.dtype).take(codes), column.index, name=column.name)
+    return pd.Series(clean, dtype=column.dtype, name=column.name).take(codes).set_axis(column.index)
 
 
 def _group(frame: pd.DataFrame, ids: Sequence[str], notes: list[str]) -> tuple[Integers, pd.DataFrame]:
@@ -125,7 +126,7 @@ def _group(frame: pd.DataFrame, ids: Sequence[str], notes: list[str]) -> tuple[I
     if not ids:
         return np.zeros(len(frame), np.int64), pd.DataFrame(index=[0])
     columns = pd.DataFrame({label: _clean_ids(frame[label].reset_index(drop=True)) for label in ids})
-    series = columns.groupby(list(ids), dropna=False, observed=True).ngroup().to_numpy(np.int64)
+    series = np.asarray(columns.groupby(list(ids), dropna=False, observed=True).ngroup(), np.int64)
     keys = columns.iloc[np.unique(series, return_index=True)[1]].reset_index(drop=True)
     for label in ids:
         names = as_text(keys[label]).drop_duplicates()
@@ -139,7 +140,7 @@ def _group(frame: pd.DataFrame, ids: Sequence[str], notes: list[str]) -> tuple[I
 
 
 def _positions(series: Integers) -> Integers:
-    return pd.Series(series).groupby(series).cumcount().to_numpy(np.int64)
+    return np.asarray(pd.Series(series).groupby(series).cumcount(), np.int64)
 
 
 def _read_values(column: Column, layout: Layout, notes: list[str]) -> Floats:
@@ -168,7 +169,7 @@ def _check_clashes(
     clashes = repeats & ~cells.duplicated().to_numpy(bool)
     row = known[(clashes if clashes.any() else repeats).argmax()]
     example = f"{panel.labels(ticks[[row]])[0]} in row {frame.index[row]}"
-    if clashes.sum() <= max(2, MAX_ODD * len(known)):
+    if clashes.sum() <= max(2, MAX_ODD * (~repeats).sum()):
         panel.notes.append(f"Averaged {count(repeats.sum(), 'row')} with another of the same time, such as {example}.")
         return
     if (error[known[clashes]] > 0).mean() > 0.5:
@@ -179,7 +180,8 @@ def _check_clashes(
     flags = " ".join(f"--id {quote(label)}" for label in _splitting_columns(frame, panel.layout, rows))
     raise ValueError(
         f"{problem} If the table holds several series, name the columns that tell them apart with --id"
-        f"{f', as in: {flags}' if flags else ''}. If the time is spread over several columns, give --time for each."
+        f"{f', as in: {flags}' if flags else ''}. If the time is spread over several columns, give --time for each. "
+        "To take the rows in order, pass --time none."
     )
 
 
@@ -202,7 +204,7 @@ def _check_spacing(panel: Panel, frame: pd.DataFrame, rows: Rows, error: Floats,
     if (far := error > 0.25).mean() > MAX_ODD:
         expected = "The model's series run" if imposed else "The times are not evenly spaced: most run"
         raise ValueError(
-            f"{expected} {panel.frequency}, but row {frame.index[far][0]} and {far.sum() - 1:,} more fall between those "
+            f"{expected} {panel.frequency}, but row {frame.index[far][0]} and {far.sum() - 1:,} more fall between "
             f"steps. Resample the data to even steps{'' if imposed else ', or pass --time none to take rows in order'}."
         )
     if error.any():
@@ -230,7 +232,7 @@ def _read_ahead(ahead: pd.DataFrame, panel: Panel, rows: Rows, phase: Integers) 
         return Rows(series, rows.extent(len(phase))[1][series] + 1 + _positions(series), values)
 
     names = layout.time if all(fold(name) in map(fold, ahead.columns) for name in layout.time) else [panel.time_name]
-    times = read_times([ahead[find_column(ahead, name)] for name in names], layout.date_format, layout.missing)
+    times = read_times([ahead[find_column(ahead, name)] for name in names], layout)
     stamps, zone = times.stamps, panel.source.stamps.zone
     if times.kind != panel.source.kind or (stamps.zone is None) != (zone is None) or (stamps.wall == NO_TIME).any():
         raise ValueError(

@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from gatework.data.cells import fold, listing, quote
+from gatework.data.columns import fold, listing, quote
 from gatework.data.delimited import read_delimited
 from gatework.data.outline import SAMPLE_ROWS, cut_table, find_outline
 

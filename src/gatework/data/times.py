@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 from gatework.data import dates
-from gatework.data.cells import Column, Floats, Integers, as_text, first, is_missing, listing, quote, words
+from gatework.data.columns import Column, Floats, Integers, as_text, first, is_missing, listing, quote, words
 from gatework.data.dates import DAY, HOUR, NO_TIME, SECOND, Stamps
+from gatework.data.layout import Layout
 from gatework.data.numbers import to_numbers
 
 FRACTION = 1_000_000  # ticks in 1.0, where the time is a number with decimals
@@ -28,6 +29,8 @@ _PARTS = {
 _DATE_WORDS = {"date", "datetime", "timestamp", "datum", "fecha", "ds"}
 _COUNTER_NAMES = {"time", "t", "ts", "step", "timestep", "period", "epoch", "unix", "index", "seconds", "zeit"}
 _DIGITS = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_NUMBER = r"[-+]?[0-9]*[.,]?[0-9]*"
+_DATE_DIGITS = r"(?:19|20)[0-9]{2}(?:0[1-9]|1[0-2])(?:[0-3][0-9])?"
 _SERIAL_ZERO = -25569 * DAY  # spreadsheets count days from 1899-12-30
 
 
@@ -44,9 +47,10 @@ class Times:
 
 def find_time(frame: pd.DataFrame, ids: Sequence[Hashable], taken: Sequence[Hashable]) -> list[Hashable]:
     """The columns that hold the time, or none. Those in `taken` have another role."""
-    labels = [label for label in frame.columns[~frame.columns.duplicated(keep=False)] if label not in taken]
-    picks = np.unique(np.linspace(0, len(frame) - 1, 40).astype(int))
-    samples = {label: text[~is_missing(text)] for label in labels if len(text := as_text(frame[label].iloc[picks]))}
+    labels: list[Hashable] = [
+        label for label in frame.columns[~frame.columns.duplicated(keep=False)] if label not in taken
+    ]
+    samples = {label: _sample(frame[label]) for label in labels}
     labels = [label for label in labels if len(samples[label])]
     parts: dict[str, Hashable] = {}
     for label in sorted(labels, key=lambda label: len(words(label))):
@@ -64,7 +68,8 @@ def find_time(frame: pd.DataFrame, ids: Sequence[Hashable], taken: Sequence[Hash
         named = [label for label in labels if words(label) & _DATE_WORDS]
         counters = [label for label in labels if words(label) and words(label) <= _COUNTER_NAMES]
         alone = [label for label in parts.values() if len(words(label)) == 1 or label == parts.get("year")]
-        dated = named or counters or alone
+        digits = [label for label in labels if samples[label].str.fullmatch(_DATE_DIGITS).all()]
+        dated = named or digits or counters or alone
     if len(dated) > 1:  # a column of months beside one of days, or the date of the export, says less
         distinct = {label: frame[label].nunique() for label in dated}
         dated = [label for label in dated if 2 * distinct[label] > max(distinct.values())]
@@ -73,17 +78,17 @@ def find_time(frame: pd.DataFrame, ids: Sequence[Hashable], taken: Sequence[Hash
     return dated + _clock_columns(frame, dated, ids, samples, parts) if dated else []
 
 
-def read_times(columns: Sequence[Column], date_format: str | None, missing: Sequence[str | float]) -> Times:
+def read_times(columns: Sequence[Column], layout: Layout) -> Times:
     """Read one column; a date and its time of day; or a year, a month and so on, known by their names."""
     if len(columns) == 1:
-        return _read_column(columns[0], date_format, missing)
+        return _read_column(columns[0], layout)
     parts = {_part(column.name): column for column in columns}
     if "year" in parts and len(parts) == len(columns):
         times = Times(Stamps(_from_parts(parts)), "date")
         clocks = [column for part, column in parts.items() if part in (None, "hour", "minute", "second")]
     else:
-        day = max(columns, key=lambda column: _holds_dates(column, as_text(column.dropna().head(40))))
-        times = _read_column(day, date_format, missing)
+        day = max(columns, key=lambda column: _holds_dates(column, _sample(column)))
+        times = _read_column(day, layout)
         clocks = [column for column in columns if column is not day]
         if times.kind != "date":
             raise ValueError(
@@ -102,7 +107,8 @@ def iso_text(times: pd.DatetimeIndex, days_only: bool) -> "pd.Index[str]":
     if days_only:
         return times.strftime("%Y-%m-%d")
     codes, distinct = pd.factorize(times)
-    return pd.Index([time.isoformat() for time in distinct], dtype=str)[codes]
+    text: pd.Index[str] = pd.Index([time.isoformat() for time in distinct], dtype=str)
+    return text.take(codes)
 
 
 def _part(label: Hashable) -> str | None:
@@ -114,15 +120,16 @@ def _part(label: Hashable) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
+def _sample(column: Column) -> Column:
+    """Some filled cells from all along a column, as text."""
+    text = as_text(column.iloc[:: max(1, len(column) // 40)])
+    return text[~is_missing(text)]
+
+
 def _holds_dates(column: Column, sample: Column) -> bool:
     if column.dtype.kind == "M" or isinstance(column.dtype, pd.PeriodDtype):
         return True
-    if (
-        sample.str.fullmatch(r"[-+]?[0-9.,]+").all()
-        and not sample.str.fullmatch(r"\d+\.\d\d?\.(?:\d\d|\d{4}|\d)").all()
-    ):
-        return False
-    return dates.look_like_dates(sample)
+    return not sample.str.fullmatch(_NUMBER).all() and dates.look_like_dates(sample)
 
 
 def _clock_columns(
@@ -148,8 +155,9 @@ def _clock_columns(
     return clocks if clocks and frame.duplicated([*ids, *days]).mean() > 0.25 else []
 
 
-def _read_column(column: Column, date_format: str | None, missing: Sequence[str | float]) -> Times:
-    dtype = column.dtype
+def _read_column(column: Column, layout: Layout) -> Times:
+    column = column.infer_objects() if column.dtype == object else column
+    dtype, date_format = column.dtype, layout.date_format
     if isinstance(dtype, pd.PeriodDtype):
         return Times(dates.from_datetimes(pd.PeriodIndex(column).to_timestamp()), "date", dtype)
     if dtype.kind == "M":
@@ -160,12 +168,12 @@ def _read_column(column: Column, date_format: str | None, missing: Sequence[str 
     if dtype.kind in "iuf" and not has_format:
         return replace(_from_numbers(column), dtype=dtype)
     text = as_text(column)
-    text = text.where(~is_missing(text, missing), "")
+    text = text.where(~is_missing(text), "")
     if not has_format and text.head(1000).str.fullmatch(r"(?:[-+]?[0-9]+(?:[.,][0-9]+)?)?").all():
         is_month = text[text != ""].str.fullmatch(r"(?:0[1-9]|1[0-2])\.[12][0-9]{3}|[12][0-9]{3}\.(?:0[1-9]|1[0-2])")
         if not is_month.all():
-            return _from_numbers(text.str.replace(",", ".", regex=False))
-    stamps = dates.from_text(text, date_format)
+            return _from_numbers(text, layout.decimal)
+    stamps = dates.from_text(text.where(~text.isin([str(mark) for mark in layout.missing]), ""), date_format)
     times = Times(stamps, "date", how=f"read {stamps.order.replace('-', ' ')}" if stamps.order else "")
     if pd.api.types.infer_dtype(column) == "date" and type(column.dropna().iloc[0]) is dt.date:
         return replace(times, dtype=dtype, encode=lambda times: times.date)
@@ -174,9 +182,9 @@ def _read_column(column: Column, date_format: str | None, missing: Sequence[str 
     return times
 
 
-def _from_numbers(column: Column) -> Times:
+def _from_numbers(column: Column, decimal: str | None = None) -> Times:
     """Numbers that stand for dates, such as 20240131 or Unix time, or else plain steps."""
-    values, _ = to_numbers(column, decimal=".")
+    values, _ = to_numbers(column, decimal=decimal)
     known = ~np.isnan(values)
     if not known.any():
         raise ValueError(f"Column {quote(column.name)} holds no times. Name another with --time, or pass --time none.")
@@ -189,7 +197,6 @@ def _from_numbers(column: Column) -> Times:
     if whole and (form := _DIGITS.get(len(f"{low:.0f}"))) and high < 1e14:
         codes, distinct = pd.factorize(np.where(known, values, low).astype(np.int64))
         days = pd.to_datetime(distinct.astype(str), format=form, errors="coerce")
-        # Unix times of a few seconds can pass for dates, but not from 1800 on until the year 2027.
         if days.notna().all() and days.year.min() >= 1800 and days.year.max() < 2200:
             wall = stamps(dates.microseconds(days)[codes])
             return Times(wall, "date", encode=lambda t: t.strftime(form).astype(np.int64), how=f"read as {form}")

@@ -1,0 +1,36 @@
+"""What a user says about a table of series."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The role of each column, and what settles a file that could be read in two ways."""
+
+    target: str
+    time: tuple[str, ...] = ()  # empty to find them; ("none",) to take the rows in order
+    ids: tuple[str, ...] = ()
+    past: tuple[str, ...] = ()
+    future: tuple[str, ...] = ()
+    missing: tuple[str | float, ...] = ()
+    decimal: str | None = None
+    date_format: str | None = None  # strptime's codes, "day-first", "month-first" or "year-first"
+
+    def __post_init__(self) -> None:
+        for name in ("time", "ids", "past", "future", "missing"):
+            value = getattr(self, name)
+            values = () if value is None else (value,) if np.isscalar(value) else tuple(value)
+            object.__setattr__(self, name, tuple(v.item() if isinstance(v, np.generic) else v for v in values))
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        try:
+            return cls(**fields)
+        except TypeError as error:
+            raise ValueError(f"{fields!r} does not describe a table's columns.") from error
