@@ -96,6 +96,7 @@ WEEKLY = pd.date_range("2020-11-02", periods=20, freq="W-MON")
     [
         ({"hour": HOURLY.hour, "Day": HOURLY.day, "obs_month": HOURLY.month, "YearOfSale": HOURLY.year}, HOURLY),
         ({"Date": HOURLY.strftime("%d/%m/%Y"), "Time": HOURLY.strftime("%H.%M.%S")}, HOURLY),
+        ({"date": HOURLY.strftime("%Y%m%d"), "time": HOURLY.hour * 100}, HOURLY),
         ({"date": HOURLY.normalize(), "at": HOURLY.time}, HOURLY),
         ({"dteday": HOURLY.strftime("%Y-%m-%d"), "yr": 0, "hr": HOURLY.hour}, HOURLY),
         ({"year": DAILY.year, "month": DAILY.month, "day": DAILY.day, "day_of_week": DAILY.day_of_week}, DAILY),
@@ -169,3 +170,13 @@ def test_an_index_may_hold_the_times_and_ids():
 def test_days_without_a_year_are_not_taken_for_months():
     with pytest.raises(ValueError, match="day without a year"):
         read({"date": DAILY.strftime("%b %d")})
+
+
+def test_a_remark_among_the_dates_is_left_out_with_a_note():
+    panel = read({"date": [*DAILY[:20].astype(str), "Subtotal"]})
+    assert_times(panel, DAILY[:20])
+    assert panel.notes[0] == "Left out 1 row without a time, first row 20."
+
+
+def test_a_few_scattered_days_are_not_taken_for_a_working_week():
+    assert str(read({"date": DAILY[[3, 6, 7, 12, 18, 20, 33, 34]]}).frequency) == "daily"

@@ -139,7 +139,9 @@ def _infer(gaps: Integers, days: Integers, series: Integers) -> Frequency:
         if (months.microseconds(ticks) == days * DAY).mean() > 0.9 or (gaps % _commonest(gaps) == 0).mean() < 0.9:
             return Frequency("month", _step(distances(ticks, series)))
     step = _step(gaps)
-    skips_weekends = step == 1 and np.is_busday(dates).all() and (gaps >= 3).any()
+    # A few scattered days can miss every weekend by chance.
+    is_enough = len(gaps) >= 30 or np.median(gaps) == 1
+    skips_weekends = step == 1 and is_enough and np.is_busday(dates).all() and (gaps >= 3).any()
     return Frequency("weekday" if skips_weekends else "day", step)
 
 

@@ -14,6 +14,7 @@ from gatework.data.dates import DAY, HOUR, NO_TIME, SECOND, Stamps
 from gatework.data.layout import Layout
 from gatework.data.numbers import to_numbers
 
+MAX_REMARKS = 0.1  # share of rows that may have words, such as "Subtotal", in place of a time
 FRACTION = 1_000_000  # ticks in 1.0, where the time is a number with decimals
 
 _PARTS = {
@@ -151,7 +152,7 @@ def _clock_columns(
     if not clocks and "hour" in parts and parts["hour"] not in days:
         clocks = [parts[part] for part in ("hour", "minute") if part in parts]
     else:
-        clocks = clocks[:1]
+        clocks = clocks[:1] or [label for label in samples if words(label) == {"time"} and label not in days][:1]
     return clocks if clocks and frame.duplicated([*ids, *days]).mean() > 0.25 else []
 
 
@@ -169,6 +170,8 @@ def _read_column(column: Column, layout: Layout) -> Times:
         return replace(_from_numbers(column), dtype=dtype)
     text = as_text(column)
     text = text.where(~is_missing(text), "")
+    if (remarks := ~text.str.contains("[0-9０-９]|^$")).mean() <= MAX_REMARKS:
+        text = text.where(~remarks, "")
     if not has_format and text.head(1000).str.fullmatch(r"(?:[-+]?[0-9]+(?:[.,][0-9]+)?)?").all():
         is_month = text[text != ""].str.fullmatch(r"(?:0[1-9]|1[0-2])\.[12][0-9]{3}|[12][0-9]{3}\.(?:0[1-9]|1[0-2])")
         if not is_month.all():
@@ -270,11 +273,13 @@ def _read_clocks(column: Column) -> Integers:
     codes, distinct = pd.factorize(column, use_na_sentinel=False)
     text = as_text(pd.Series(distinct))
     empty = is_missing(text)
-    if text[~empty].str.fullmatch(r"[0-9]+(?:\.0)?").all():
+    if text[~empty].str.fullmatch(r"[0-9]{1,4}").all() and text.str.len().max() == 4:  # 930 is 09:30
+        text = text.str.zfill(4).str.replace(r"(..)(..)", r"\1:\2", regex=True)
+    elif text[~empty].str.fullmatch(r"[0-9]+(?:\.0)?").all():
         unit, high = {"minute": (60 * SECOND, 59), "second": (SECOND, 59)}.get(_part(column.name) or "", (HOUR, 24))
         values = _whole_numbers(column, 0, high)
         return np.where(np.isnan(values), NO_TIME, np.nan_to_num(values).astype(np.int64) * unit)
     clocks = np.array([dates.read_clock(cell) for cell in text], np.int64)
     if (wrong := (clocks == NO_TIME) & ~empty).any():
         raise ValueError(f"In column {quote(column.name)}, {first(column, wrong[codes])} is not a time of day.")
-    return clocks[codes]
+    return np.where(empty, NO_TIME, clocks)[codes]
