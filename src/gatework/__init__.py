@@ -1,5 +1,71 @@
-"""Write a recurrent cell as its equations; get fused forward and backward kernels for it."""
+"""Write a recurrent cell as its equations; get fused forward and backward kernels for it.
 
+Importing this package imports neither torch nor pandas: `gw.nn` and its like load on first use.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+from gatework import cells
+from gatework._backend import backend
 from gatework._version import __version__
+from gatework.graph.language import (
+    abs,
+    clip,
+    concat,
+    exp,
+    log,
+    maximum,
+    mean,
+    minimum,
+    relu,
+    repeat,
+    sigmoid,
+    softplus,
+    sqrt,
+    stop_gradient,
+    sum,
+    tanh,
+    truncate,
+    where,
+)
+from gatework.graph.trace import Cell, cell
 
-__all__ = ["__version__"]
+__all__ = [
+    "Cell",
+    "__version__",
+    "abs",
+    "backend",
+    "cell",
+    "cells",
+    "clip",
+    "concat",
+    "exp",
+    "log",
+    "maximum",
+    "mean",
+    "minimum",
+    "relu",
+    "repeat",
+    "sigmoid",
+    "softplus",
+    "sqrt",
+    "stop_gradient",
+    "sum",
+    "tanh",
+    "truncate",
+    "where",
+]
+
+_ON_FIRST_USE = ("jobs", "nn", "testing")
+
+if TYPE_CHECKING:
+    from gatework import jobs as jobs
+    from gatework import nn as nn
+    from gatework import testing as testing
+else:
+
+    def __getattr__(name):
+        if name in _ON_FIRST_USE:
+            return _import_module(f"gatework.{name}")
+        raise AttributeError(f"module 'gatework' has no attribute {name!r}")

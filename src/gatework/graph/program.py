@@ -1,0 +1,112 @@
+"""A pass over time, forward or backward, in the one form that back ends compile.
+
+The backward pass is itself a recurrence: its states are the states' gradients, and its inputs are the outputs'
+gradients and what the forward pass saved.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from gatework.graph.derivative import Outer, Total, reverse
+from gatework.graph.graph import Graph, State
+from gatework.graph.node import IDENTITIES, Node, ordered, rewrite
+
+# What the backward pass cannot compute again, and what it would rather not.
+_ALWAYS_SAVED = frozenset({"state", "product", "sum", "max"})
+_COSTLY = frozenset({"sigmoid", "tanh", "softplus", "exp", "log", "sqrt", "divide"})
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: tuple[Node, ...]
+    states: tuple[State, ...]
+    outputs: tuple[Node, ...]
+    parameters: Mapping[str, tuple[int, ...]]
+    saves: tuple[Node, ...] = ()  # written at each step, for the backward pass
+    saved: tuple[Node, ...] = ()  # the same values, as the backward pass's leaves
+    outers: tuple[Outer, ...] = ()
+    totals: tuple[Total, ...] = ()
+    is_backward: bool = False
+
+    @property
+    def summands(self) -> list[Node]:
+        """The values that make up the parameters' gradients."""
+        pairs = [node for outer in self.outers for node in (outer.left, outer.right)]
+        return [*pairs, *(total.value for total in self.totals)]
+
+    @property
+    def roots(self) -> list[Node]:
+        return [*(state.update for state in self.states), *self.outputs, *self.saves, *self.summands]
+
+    def rewritten(self, rule: Callable[[Node, Node], Node]) -> "Program":
+        new = rewrite(self.roots, rule)
+        return replace(
+            self,
+            states=tuple(state._replace(update=new[state.update]) for state in self.states),
+            outputs=tuple(new[node] for node in self.outputs),
+            saves=tuple(new[node] for node in self.saves),
+            outers=tuple(Outer(block, new[left], new[right]) for block, left, right in self.outers),
+            totals=tuple(Total(span, new[value]) for span, value in self.totals),
+        )
+
+
+def inference(graph: Graph) -> Program:
+    """The forward pass alone, which saves nothing."""
+    return Program(graph.inputs, graph.states, graph.outputs, graph.parameters).rewritten(_simplified)
+
+
+def training(graph: Graph, inputs: Iterable[int], *, parameters: bool = True) -> tuple[Program, Program]:
+    """The forward pass and the backward pass, which gives the gradients of the states and the numbered `inputs`.
+
+    The backward pass reads the graph's inputs, followed by the gradient of each output.
+    """
+    wanted = [graph.inputs[index] for index in inputs]
+    # A name that is not a string cannot clash with any of the graph's own.
+    given = [Node("input", node.width, (), ("gradient", index)) for index, node in enumerate(graph.outputs)]
+    carried = [Node("state", state.node.width, (), ("gradient", state.name)) for state in graph.states]
+    seeds = list(zip([*graph.outputs, *(state.update for state in graph.states)], [*given, *carried], strict=True))
+    gradients = reverse(seeds, [*wanted, *(state.node for state in graph.states)], parameters=parameters)
+    backward = Program(
+        inputs=(*graph.inputs, *given),
+        states=tuple(
+            State(node, gradients.leaves[state.node], 0.0, state.axis)
+            for node, state in zip(carried, graph.states, strict=True)
+        ),
+        outputs=tuple(gradients.leaves[node] for node in wanted),
+        parameters=graph.parameters,
+        outers=tuple(gradients.outers),
+        totals=tuple(gradients.totals),
+        is_backward=True,
+    ).rewritten(_simplified)
+    forward = inference(graph)
+    saves = _choose_saves(forward, backward)
+    saved = {node: Node("saved", node.width, (), index) for index, node in enumerate(saves)}
+    backward = backward.rewritten(lambda old, new: saved.get(old, new))
+    return replace(forward, saves=tuple(saves)), replace(backward, saved=tuple(saved.values()))
+
+
+def _simplified(_: Node, node: Node) -> Node:
+    """Once derivatives are taken, the nodes that only steer them have no work left."""
+    if node.op in IDENTITIES or (node.op in ("sum", "max", "repeat", "slice") and node.width == node.args[0].width):
+        return node.args[0]
+    if node.op == "multiply" and node.args[1].op == "constant" and node.args[1].attribute == 1:
+        return node.args[0]
+    return node
+
+
+def _choose_saves(forward: Program, backward: Program) -> list[Node]:
+    """The forward values that the backward pass needs and cannot work out from the others.
+
+    Memory traffic costs more than arithmetic, so an LSTM saves its gates and states, but not tanh(c).
+    """
+    forward_nodes = ordered([*(state.node for state in forward.states), *forward.roots])
+    candidates = {node for node in forward_nodes if node.op in _ALWAYS_SAVED | _COSTLY}
+    needed = set(ordered(backward.roots, stop=candidates.__contains__))
+    saves, known = [], set[Node]()
+    for node in forward_nodes:
+        if node.op not in _ALWAYS_SAVED and known.issuperset(node.args):
+            known.add(node)
+        elif node in candidates and node in needed:
+            known.add(node)
+            saves.append(node)
+    return saves
