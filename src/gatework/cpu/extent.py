@@ -1,0 +1,86 @@
+"""Which steps of which rows a call covers, and where each step lies in the caller's arrays."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gatework.cpu.kernel import Kernel
+from gatework.cpu.plan import Plan, seat_rows
+
+Table = NDArray[np.int64]
+
+
+class Extent(NamedTuple):
+    steps: int
+    batch: int
+    lengths: Table | None = None
+    pad: bool = False  # whether the arrays have rows past the lengths
+    positions: tuple[Table, ...] = ()  # one for all directions, or one for each
+    lags: tuple[int, ...] = ()
+
+    def direction(self, index: int) -> tuple[int, int]:
+        """A direction's `reverse` and `positions` words."""
+        if not self.positions:
+            return index, 0
+        return 0 if self.lags else index, self.positions[index % len(self.positions)].ctypes.data
+
+    def between(self, start: int, stop: int) -> "Extent":
+        """Some of the steps, in the same arrays."""
+        stop = min(stop, self.steps)
+        lengths = None if self.lengths is None else np.clip(self.lengths - start, 0, stop - start)
+        positions = self.positions[0][start:stop] if self.positions else np.arange(start, stop, dtype=np.int64)
+        return Extent(stop - start, self.batch, lengths, self.pad, (positions,))
+
+    def run(self, kernel: Kernel, plan: Plan, words: list[int]) -> None:
+        if self.lengths is None:
+            kernel(plan, words)
+        else:
+            ends, order = seat_rows(self.lengths, plan.header.groups)
+            kernel(plan, words, ends.ctypes.data, order.ctypes.data, self.pad)
+
+
+def check_lengths(lengths: Table, steps: int) -> None:
+    outside = np.flatnonzero((lengths < 0) | (lengths > steps))
+    if outside.size:
+        raise ValueError(
+            f"lengths[{outside[0]}] is {lengths.flat[outside[0]]}, but a length must be from 0 to the input's {steps} steps. "
+            "Check the lengths, and which axis is time"
+        )
+
+
+def padded(steps: int, batch: int, lengths: Table) -> Extent:
+    if lengths.shape != (batch,):
+        raise ValueError(
+            f"lengths must hold one number for each of the {batch} sequences, but has shape {lengths.shape}"
+        )
+    check_lengths(lengths, steps)
+    return Extent(steps, batch, lengths.astype(np.int64), pad=True)
+
+
+def packed(rows: int, batch_sizes: Table) -> Extent:
+    """Each step's rows follow the last step's, longest sequence first."""
+    if batch_sizes.ndim != 1 or batch_sizes.sum() != rows or np.any(np.diff(batch_sizes, prepend=rows, append=0) > 0):
+        raise ValueError(f"a packed sequence's batch_sizes must never grow, and must add up to its {rows} rows")
+    batch = int(batch_sizes[0]) if batch_sizes.size else 0
+    lengths = np.searchsorted(-batch_sizes, -np.arange(batch)).astype(np.int64)
+    return Extent(len(batch_sizes), batch, lengths, positions=(np.cumsum(batch_sizes, dtype=np.int64) - batch_sizes,))
+
+
+def grid_lags(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """In a raster scan, how many steps ago each axis's neighbour was visited."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@lru_cache(maxsize=16)
+def grid_orders(shape: tuple[int, ...], corners: int) -> tuple[Table, ...]:
+    """A raster scan from each corner. Bit `axis` of a corner's number says that it runs backwards along that axis."""
+    points = np.arange(math.prod(shape), dtype=np.int64).reshape(shape)
+    flips = ([axis for axis in range(len(shape)) if corner >> axis & 1] for corner in range(corners))
+    return tuple(np.flip(points, axes).flatten() for axes in flips)
+
+
+def grid(shape: tuple[int, ...], batch: int, corners: int) -> Extent:
+    return Extent(math.prod(shape), batch, positions=grid_orders(shape, corners), lags=grid_lags(shape))

@@ -1,0 +1,113 @@
+"""From weights as users store them to the order in which tiles read them; and products that do without.
+
+A write through `.data` leaves no trace, so packed weights cannot safely be kept, and every call packs afresh. For a
+few rows that would cost more than the product, and `multiply_unpacked` reads the weights where they lie.
+"""
+
+from collections.abc import Sequence
+
+from gatework.cpu.ir import Function, Matrix, Pointer, Value, Variable, share
+from gatework.cpu.products import Packing
+
+
+def pack_block(
+    code: Function,
+    packing: Packing,
+    term: int,
+    width: int,
+    stride: int,
+    transposed: bool,
+    thread: Value,
+    threads: Value,
+    first_vector: Value,
+    block: Pointer,
+    packed: Pointer,
+) -> None:
+    """This thread's share of the block that takes operand `term` to a result of `width` units."""
+    lanes, depth, source = code.lanes, packing.depths[term], Matrix(block, stride)
+    if transposed:  # the block is [depth, width], so its rows are vectors already
+        with code.loop(*share(depth, thread, threads)) as row:
+            for unit, count in code.spans(width, lanes):
+                column = packing.column(packed, first_vector + unit // lanes, term)
+                column.at(row).store(source.at(row, unit).load(count, lanes))
+        return
+    with code.loop(*share(-(-width // lanes), thread, threads)) as vector:
+        column = packing.column(packed, first_vector + vector, term)
+        rows = _rows_from(source, vector * lanes, lanes, width)
+        for unit, count in code.spans(depth, lanes):
+            square = _transposed([(row + unit).load(count, lanes) for row in rows])
+            for offset in range(count):
+                column.at(unit + offset).store(square[offset])
+
+
+def _rows_from(matrix: Matrix, first: Value, count: int, height: int) -> list[Pointer]:
+    """Past the matrix's end its last row stands in. What comes of that lands in lanes that nothing reads."""
+    if height % count == 0:
+        return [matrix.at(first) + offset * matrix.stride for offset in range(count)]
+    return [matrix.at((first + offset).at_most(height - 1)) for offset in range(count)]
+
+
+def _transposed(rows: Sequence[Value]) -> Sequence[Value]:
+    half = len(rows) // 2
+    low = [lane // 2 + lane % 2 * len(rows) for lane in range(len(rows))]
+    for _ in range(half.bit_length()):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [a.shuffle([lane + shift for lane in low], b) for a, b in pairs for shift in (0, half)]
+    return rows
+
+
+def multiply_unpacked(
+    code: Function,
+    width: int,
+    terms: tuple[tuple[int, int, int], ...],
+    result_stride: int,
+    accumulate: bool,
+    rows: Value,
+    member: Value,
+    members: Value,
+    result: Pointer,
+    *pointers: Pointer,
+) -> None:
+    """This member's share of one product, as dot products.
+
+    A term is its depth, its operand's stride and its block's stride; `pointers` alternate operands and blocks.
+    """
+    lanes = code.lanes
+    units, most = min(lanes, 4), 4 if code.module.target.registers >= 32 else 2
+    first, last = share(-(-width // lanes), member, members)
+    with code.loop(first * lanes, (last * lanes).at_most(width), units) as unit:
+        blocks = [
+            _rows_from(Matrix(pointers[2 * index + 1], term[2]), unit, units, width) for index, term in enumerate(terms)
+        ]
+        whole = rows - rows % most
+        for start, stop, height in ((0, whole, most), (whole, rows, 1)):
+            with code.loop(start, stop, height) as row:
+                sums = [[Variable(code, code.filled(0)) for _ in range(units)] for _ in range(height)]
+                for (depth, stride, _), operand, block in zip(terms, pointers[::2], blocks, strict=True):
+                    inputs = Matrix(operand + row * stride, stride)
+                    for column, count in code.spans(depth, lanes):
+                        weights = [(line + column).load(count, lanes) for line in block]
+                        for offset, variables in enumerate(sums):
+                            values = inputs.at(offset, column).load(count, lanes)
+                            for variable, line in zip(variables, weights, strict=True):
+                                variable.value = values.fma(line, variable.value)
+                totals = _sum_each([variable.value for variables in sums for variable in variables])
+                for offset in range(height):
+                    place = Matrix(result, result_stride).at(row + offset, unit)
+                    value = totals.shuffle(range(offset * units, (offset + 1) * units))
+                    place.store(value + place.load(units) if accumulate else value)
+
+
+def _sum_each(vectors: Sequence[Value]) -> Value:
+    """One vector that holds the sum of each of `vectors`, of which there are a power of two."""
+    run = vectors[0].lanes  # how many adjacent lanes still belong to one sum
+    while run > 1 or len(vectors) > 1:
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=False)) or [(vectors[0], vectors[0])]
+        lanes = vectors[0].lanes * min(len(vectors), 2)
+        if run == 1:
+            vectors = [a.shuffle(range(lanes), b) for a, b in pairs]
+            continue
+        run //= 2
+        low = [lane for lane in range(lanes) if lane // run % 2 == 0]
+        vectors = [a.shuffle(low, b) + a.shuffle([lane + run for lane in low], b) for a, b in pairs]
+    return vectors[0]

@@ -1,0 +1,121 @@
+"""How one call's work is divided among threads. The figures are rough costs in cycles; only their ratios matter."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gatework.cpu.arguments import PACK, UNPACKED, Header
+from gatework.cpu.layout import LINE, Layout
+from gatework.graph.stages import DURING
+
+_GROUP_ROWS = 64  # more would push a step's values out of the cache
+_LEVEL_2_BYTES = 1 << 20
+_LAUNCH, _BARRIER = 8000, 500
+_LINE_FROM_LEVEL_2, _LINE_FROM_LEVEL_3, _LINE_FROM_ANOTHER_CORE = 1.2, 2.5, 8
+_SLOW_OPERATIONS = frozenset({"sigmoid", "tanh", "softplus", "exp", "log", "sqrt", "divide", "mask"})
+
+
+class Division(NamedTuple):
+    """The forward and the backward pass must agree on this, since it decides the order of the tape."""
+
+    threads: int
+    teams: int
+    members: int
+    groups: int
+
+
+class Costs:
+    """What a pass costs, in the terms that decide how to divide it."""
+
+    def __init__(self, layout: Layout) -> None:
+        lanes, during = layout.lanes, layout.schedule.phases[DURING]
+        self.weight_vectors = sum(sum(packing.depths) * packing.vectors for packing in layout.packings.values())
+        self.gradient_vectors = layout.gradients_size // lanes
+        self.result_units = sum(result.width for group in layout.products for result in group.results)
+        self.step_bytes = (
+            sum(layout.packings[group].size for stage in during for group in stage.products) * layout.itemsize
+        )
+        self.panels = max((packing.panels for packing in layout.packings.values()), default=1)
+        self.barriers = sum(bool(stage.products) + bool(stage.rows) for stage in during)
+        self.shared_lines = (layout.step_stride + layout.chunk_stride) / layout.line
+        self.products = (self.weight_vectors + self.gradient_vectors) / 2
+        self.loops = sum(
+            -(-loop.width // lanes) * (4 + sum(8 if node.op in _SLOW_OPERATIONS else 0.5 for node in loop.computes))
+            for loop in layout.loops
+        )
+
+    def cycles(self, steps: int, batch: int, teams: int, members: int) -> float:
+        rows = -(-batch // teams)
+        own_bytes = self.step_bytes / members
+        streaming = own_bytes / LINE * (_LINE_FROM_LEVEL_2 if own_bytes <= _LEVEL_2_BYTES else _LINE_FROM_LEVEL_3)
+        step = max(rows * self.products / members, streaming) + streaming / 4 + -(-rows // members) * self.loops
+        if members > 1:
+            step += self.barriers * _BARRIER + rows * self.shared_lines * _LINE_FROM_ANOTHER_CORE / members
+        once = (4 * self.weight_vectors + 4 * teams * self.gradient_vectors) / (teams * members)
+        return steps * step + once + (teams - 1) * self.weight_vectors / 2
+
+
+def divide(passes: Sequence[Costs], steps: int, batch: int, directions: int, threads: int) -> Division:
+    """The quickest division. Small work stays on few threads, and few rows are shared by the members of a team."""
+    best, least = (1, 1, 1), float("inf")
+    for abreast in {1, directions} if directions <= threads else {1, threads}:  # directions that run at the same time
+        for members in range(1, min(threads // abreast, passes[0].panels) + 1):
+            for teams in range(1, min(threads // abreast // members, max(batch, 1)) + 1):
+                used = abreast * teams * members
+                cycles = sum(costs.cycles(steps, batch, teams, members) for costs in passes) * -(-directions // abreast)
+                cycles += len(passes) * (_LAUNCH + 200 * used) * (used > 1)
+                if cycles < least:
+                    best, least = (used, teams, members), cycles
+    used, teams, members = best
+    return Division(used, teams, members, min(batch, teams * -(-batch // (teams * _GROUP_ROWS))))
+
+
+class Plan(NamedTuple):
+    header: Header
+    lags: tuple[int, ...]
+    workspace_bytes: int
+
+
+def plan(
+    layout: Layout,
+    costs: Costs,
+    division: Division,
+    steps: int,
+    batch: int,
+    directions: int,
+    lags: tuple[int, ...] = (),
+) -> Plan:
+    threads, teams, members, groups = division
+    group_rows = -(-batch // max(groups, 1))
+    chunk_rows = min(max(_chunk_rows(layout), group_rows), group_rows * max(steps, 1))
+    team_size = sum(layout.team_sizes(group_rows, chunk_rows, members, lags))
+    # A dot product ends in a sum across lanes; packing costs a few shuffles a vector.
+    rows = steps * batch / teams
+    is_small = rows * (2 * costs.result_units + costs.weight_vectors / 10) < 5 * costs.weight_vectors / teams
+    weights = UNPACKED if is_small and layout.can_skip_packing else PACK
+    packed_start = (threads + 1) * layout.line
+    gradients_start = packed_start + (weights == PACK) * directions * layout.packed_size
+    teams_start = gradients_start + directions * (teams - 1) * layout.gradients_size
+    sizes = group_rows, chunk_rows, weights, team_size, packed_start, gradients_start, teams_start
+    header = Header(steps, batch, directions, threads, teams, members, groups, *sizes)
+    seats = min(threads, directions * teams)
+    return Plan(header, lags[: layout.axes], (teams_start + seats * team_size) * layout.itemsize)
+
+
+def _chunk_rows(layout: Layout) -> int:
+    """Enough rows to be worth a trip through the weights or their gradients; few enough to stay in the cache."""
+    if layout.program.outers:
+        return 128
+    weights_fit = layout.packed_size * layout.itemsize <= _LEVEL_2_BYTES // 2
+    return 24 if weights_fit else 128
+
+
+def seat_rows(lengths: NDArray[np.int64], groups: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The tables `ends` and `order`. Rows are dealt to the groups by length, so that each has a like share of steps."""
+    by_length = np.argsort(-lengths, kind="stable")
+    order = by_length[np.argsort(np.arange(len(lengths)) % max(groups, 1), kind="stable")].astype(np.int64)
+    ends = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths[order], out=ends[1:])
+    return ends, order
