@@ -1,0 +1,109 @@
+"""A layer's arguments, from the forms that callers use to the one that scans take, and the results back again."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from gatework.nn.scan.call import MismatchError
+
+
+def as_integers(name: str, values: Any, shape: Sequence[int]) -> Tensor:
+    """A private copy, since the backward pass reads it later."""
+    tensor = values if isinstance(values, Tensor) else torch.tensor(values, device="cpu")
+    if tensor.numel() and (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool):
+        raise ValueError(f"{name} must be whole numbers, not {tensor.dtype}. Convert them with .long()")
+    if tuple(tensor.shape) != tuple(shape):
+        raise ValueError(f"expected {name} of shape {list(shape)}, to match the batch; got {list(tensor.shape)}")
+    return tensor.to(torch.int64, copy=True)
+
+
+def as_flags(resets: Any, shape: Sequence[int], device: torch.device) -> Tensor:
+    tensor = resets if isinstance(resets, Tensor) else torch.tensor(resets)
+    if tensor.dtype != torch.bool and tensor.numel():
+        raise ValueError(f"resets must be a boolean mask, not {tensor.dtype}. Convert it with .bool()")
+    if tuple(tensor.shape) != tuple(shape):
+        raise ValueError(
+            f"expected resets of shape {list(shape)}, the input's without its features; got {list(tensor.shape)}"
+        )
+    return tensor.to(device, torch.bool)
+
+
+class Batch:
+    """The input of `forward`: batched or not, time first or batch first, padded or packed."""
+
+    def __init__(self, input: Tensor | PackedSequence, lengths: Any, *, batch_first: bool) -> None:
+        self.packed = input if isinstance(input, PackedSequence) else None
+        self.batch_first, self.is_batched = batch_first, True
+        self.lengths: Tensor | None = None
+        if isinstance(input, PackedSequence):
+            if lengths is not None:
+                raise ValueError("a PackedSequence carries its own lengths. Drop lengths=, or pass a padded tensor")
+            if input.data.dim() != 2:
+                raise MismatchError(f"input must have 2 dimensions, got {input.data.dim()}")
+            self.x, self.steps = input.data, input.batch_sizes.shape[0]
+            indices = input.sorted_indices
+            self.size = int(input.batch_sizes[0]) if indices is None else indices.shape[0]
+            return
+        if not isinstance(input, Tensor):
+            raise TypeError(f"expected a tensor or a PackedSequence, got {type(input).__name__}. Use torch.as_tensor")
+        if input.dim() not in (2, 3):
+            raise MismatchError(f"Expected input to be 2D or 3D, got {input.dim()}D instead")
+        self.is_batched = input.dim() == 3
+        self.x = self._time_first(input)
+        self.steps, self.size = self.x.shape[0], self.x.shape[1]
+        if lengths is not None:
+            if not self.is_batched:
+                lengths = torch.as_tensor(lengths).flatten()
+            self.lengths = as_integers("lengths", lengths, [self.size])
+
+    def _time_first(self, tensor: Tensor) -> Tensor:
+        if not self.is_batched:
+            return tensor.unsqueeze(1)
+        return tensor.transpose(0, 1) if self.batch_first else tensor
+
+    def _alive(self, device: torch.device) -> Tensor | None:
+        """[time, batch], in the scan's order of rows."""
+        if self.packed is not None:
+            return torch.arange(self.size, device=device) < self.packed.batch_sizes.to(device)[:, None]
+        return (
+            None if self.lengths is None else torch.arange(self.steps, device=device)[:, None] < self.lengths.to(device)
+        )
+
+    def resets(self, resets: Any, directions: int) -> Tensor:
+        """[directions, time, batch, 1]: where each direction starts again."""
+        axes = [self.size, self.steps] if self.batch_first else [self.steps, self.size]
+        flags = self._time_first(as_flags(resets, axes if self.is_batched else [self.steps], self.x.device))
+        if self.packed is not None and self.packed.sorted_indices is not None:
+            flags = flags.index_select(1, self.packed.sorted_indices)
+        if directions == 1:
+            return flags[None, :, :, None]
+        # Going backwards, the boundary before step t + 1 is met on reaching step t; one in the padding is never met.
+        alive = self._alive(flags.device)
+        ahead = torch.cat([(flags if alive is None else flags & alive)[1:], torch.zeros_like(flags[:1])])
+        return torch.stack([flags, ahead])[..., None]
+
+    def arranged(self, extra: Tensor) -> Tensor:
+        """[directions, time, batch, width], on the input's lead axes."""
+        return extra if self.packed is None else extra[:, self._alive(extra.device)]
+
+    def state_in(self, state: Tensor) -> Tensor:
+        if self.packed is not None and self.packed.sorted_indices is not None:
+            return state.index_select(1, self.packed.sorted_indices)
+        return state if self.is_batched else state.unsqueeze(1)
+
+    def state_out(self, state: Tensor) -> Tensor:
+        if self.packed is not None and self.packed.unsorted_indices is not None:
+            return state.index_select(1, self.packed.unsorted_indices)
+        return state if self.is_batched else state.squeeze(1)
+
+    def sequence_out(self, y: Tensor) -> Tensor:
+        """[..., *lead, width], on the caller's axes."""
+        if not self.is_batched:
+            return y.squeeze(-2)
+        return y.transpose(-3, -2) if self.batch_first and self.packed is None else y
+
+    def output(self, y: Tensor) -> Tensor | PackedSequence:
+        return self.sequence_out(y) if self.packed is None else PackedSequence(y, *self.packed[1:])

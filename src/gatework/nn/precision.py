@@ -1,0 +1,37 @@
+"""Which floating-point type a layer computes in."""
+
+import torch
+from torch import Tensor
+
+from gatework.nn.scan.call import MismatchError, Tensors
+
+COMPILED = (torch.float32, torch.float64)
+
+
+def working_type(x: Tensor, weight: Tensor) -> torch.dtype:
+    """Half types compute in float32. Under autocast, so does an input that an earlier layer left in a half type."""
+    dtype = weight.dtype
+    if x.dtype != dtype and not (x.is_floating_point() and _is_autocast(x)):
+        raise MismatchError(
+            f"RNN input dtype ({x.dtype}) does not match weight dtype ({dtype}). "
+            f"Convert input: input.to({dtype}), or convert model: model.to({x.dtype})"
+        )
+    if not dtype.is_floating_point:
+        raise MismatchError(f"recurrent layers take real floating-point numbers, not {dtype}")
+    return dtype if dtype in COMPILED else torch.float32
+
+
+def widened(tensors: Tensors, dtype: torch.dtype) -> Tensors:
+    def widen(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+    return Tensors(*([widen(tensor) for tensor in group] for group in tensors))
+
+
+def needs_widening(weight: Tensor) -> bool:
+    return weight.dtype not in COMPILED or _is_autocast(weight)
+
+
+def _is_autocast(tensor: Tensor) -> bool:
+    kind = "cpu" if tensor.is_cpu else tensor.device.type
+    return kind != "meta" and torch.is_autocast_enabled(kind)

@@ -1,0 +1,83 @@
+"""Reading a layer's gates, states and state gradients while it runs."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from gatework.graph import transforms
+from gatework.graph.serialize import from_json, to_json
+from gatework.nn.batch import Batch
+from gatework.nn.scan import routing
+from gatework.nn.scan.call import Scan, Tensors
+
+
+class Recorder:
+    """What one call of `layer` computed. Each value is [layers * directions, the input's time and batch axes, units]."""
+
+    def __init__(self, layer: torch.nn.Module, *, gradients: bool) -> None:
+        self.layer, self._has_probes = layer, gradients
+        self._values: dict[str, list[Tensor]] = defaultdict(list)
+        self._probes: dict[str, list[Tensor]] = defaultdict(list)
+
+    def begin(self, batch: Batch) -> None:
+        self._batch = batch
+        self._values.clear()
+        self._probes.clear()
+
+    def run(self, scan: Scan, tensors: Tensors) -> Sequence[Tensor]:
+        """Stand in for `routing.run`."""
+        text, names = _recording(scan.text, self._has_probes)
+        x, inputs = tensors.inputs[0], list(tensors.inputs)
+        for state in from_json(text).states if self._has_probes else ():
+            inputs.append(x.new_zeros((scan.directions, *x.shape[:-1], state.node.width), requires_grad=True))
+            self._probes[f"{state.name}.grad"].append(inputs[-1])
+        y, *rest = routing.run(scan._replace(text=text), tensors._replace(inputs=inputs))
+        for name, value in zip(names, rest, strict=False):
+            self._values[name].append(value.detach().unflatten(-1, (scan.directions, -1)).movedim(-2, 0))
+        return [y, *rest[len(names) :]]
+
+    def values(self) -> dict[str, Tensor]:
+        return {name: self._batch.sequence_out(torch.cat(parts)) for name, parts in self._values.items()}
+
+    def gradients(self, loss: Tensor, *, retain_graph: bool = False) -> dict[str, Tensor]:
+        """The gradient of `loss` at each state and step, under the state's name and ".grad"."""
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+            raise ValueError("the loss must be one number, computed by torch from the layer's output or final states")
+        probes = [probe for parts in self._probes.values() for probe in parts]
+        if not probes:
+            return {}
+        found = iter(torch.autograd.grad(loss, probes, retain_graph=retain_graph, materialize_grads=True))
+        return {
+            name: self._batch.sequence_out(torch.cat([next(found) for _ in parts]))
+            for name, parts in self._probes.items()
+        }
+
+
+@lru_cache(maxsize=64)
+def _recording(text: str, probes: bool) -> tuple[str, list[str]]:
+    graph, names = transforms.with_records(transforms.with_probes(from_json(text)) if probes else from_json(text))
+    return to_json(graph), names
+
+
+class _Active(threading.local):
+    def __init__(self) -> None:
+        self.recorders: tuple[Recorder, ...] = ()
+
+
+active = _Active()
+
+
+@contextmanager
+def recording(layer: torch.nn.Module, *, gradients: bool = False) -> Iterator[Recorder]:
+    """Record the last call of `layer` on this thread within the block, however deep in a model it lies."""
+    before, recorder = active.recorders, Recorder(layer, gradients=gradients)
+    active.recorders = (*before, recorder)
+    try:
+        yield recorder
+    finally:
+        active.recorders = before

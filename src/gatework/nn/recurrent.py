@@ -1,0 +1,100 @@
+"""A layer for any cell."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gatework.graph.language import positive
+from gatework.graph.scope import probability
+from gatework.graph.trace import Cell, SavedCell, trace
+from gatework.nn.parameters import Weights, check_memory_options, set_memory
+from gatework.nn.stack import Stack
+
+
+class Recurrent(Stack):
+    """Layers of `cell` over a sequence, called like `torch.nn.LSTM`.
+
+    Parameters are named `layers.0.f.weight`, `layers.0.peep_f`, `reverse_layers.0.f.bias` and so on.
+
+    `recurrent_dropout` drops units of the first state where it enters a product, with one mask a sequence. `zoneout`
+    lets units of each state keep their old value, with a new mask at each step. `forget_bias` and `chrono` (the longest
+    lag) set the initial bias of the `p.linear` named "f". `recompute` trades time for memory on long sequences.
+    """
+
+    def __init__(
+        self,
+        cell: Cell | SavedCell,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        *,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        recurrent_dropout: float = 0.0,
+        zoneout: float = 0.0,
+        forget_bias: float | None = None,
+        chrono: float | None = None,
+        recompute: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        traced = [trace(cell, input_size, hidden_size)]
+        first = traced[0].training
+        if positive("num_layers", num_layers) > 1:
+            traced += [trace(cell, first.outputs[0].width * (2 if bidirectional else 1), hidden_size)] * (
+                num_layers - 1
+            )
+            upper = traced[1].training
+            if [s.node for s in upper.states] != [s.node for s in first.states] or upper.outputs[
+                0
+            ].width != first.outputs[0].width:
+                raise ValueError(
+                    f"the widths of cell {first.name} depend on its input's, so its layers cannot be stacked here"
+                )
+        check_memory_options(forget_bias, chrono)
+        if (forget_bias, chrono) != (None, None) and "f.bias" not in first.parameters:
+            raise ValueError(
+                f'forget_bias and chrono set the bias of a forget gate named "f", and cell {first.name} has none. '
+                "Use bias_init= in the cell, or the same option of gw.nn.LSTM or gw.nn.GRU"
+            )
+        self.input_size, self.hidden_size, self.num_layers = int(input_size), int(hidden_size), int(num_layers)
+        self.batch_first, self.bidirectional, self.recompute = bool(batch_first), bool(bidirectional), bool(recompute)
+        self.dropout, self.forget_bias, self.chrono = probability("dropout", dropout), forget_bias, chrono
+        self._adopt(traced, recurrent_dropout, zoneout)
+        for name in ("layers", "reverse_layers") if bidirectional else ("layers",):
+            weights = (Weights(each.training.parameters, device=device, dtype=dtype) for each in traced)
+            self.add_module(name, torch.nn.ModuleList(weights))
+        self.reset_parameters()
+
+    def _directions(self, layer: int) -> list[Weights]:
+        modules: Any = self._modules
+        return [
+            modules[name]._modules[str(layer)]
+            for name in ("layers", "reverse_layers")[: 2 if self.bidirectional else 1]
+        ]
+
+    def _weights(self, layer: int) -> list[Tensor]:
+        return [tensor for weights in self._directions(layer) for tensor in weights.tensors()]
+
+    def reset_parameters(self) -> None:
+        """Give the parameters their initial values again."""
+        for layer, traced in enumerate(self._traced):
+            for weights in self._directions(layer):
+                weights.initialise(traced)
+                if (self.forget_bias, self.chrono) != (None, None):
+                    named = dict(zip(traced.training.parameters, weights.tensors(), strict=True))
+                    set_memory(
+                        [named["f.bias"]], [named["i.bias"]] if "i.bias" in named else [], self.forget_bias, self.chrono
+                    )
+
+    def flatten_parameters(self) -> None:
+        """Do nothing. Code that was written for torch's layers calls this."""
+
+    def extra_repr(self) -> str:
+        options = {name: getattr(self, name) for name in ("batch_first", "dropout", "bidirectional")}
+        options = {"num_layers": self.num_layers if self.num_layers > 1 else 0, **options, **self._options()}
+        settings = (f"{name}={value}" for name, value in options.items() if value)
+        return ", ".join([self._traced[0].training.name, str(self.input_size), str(self.hidden_size), *settings])

@@ -1,0 +1,70 @@
+"""The kernels in torch's autograd."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gatework.cpu.passes import Wanted
+from gatework.nn.scan import compiled, modes, operators, reference
+from gatework.nn.scan.call import Scan, Tensors, check, split
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Scan, Tensors, Wanted], *flat: Tensor) -> tuple[Tensor, ...]:
+        scan, tensors, wanted = call
+        results, tape = (operators if modes.is_observed(flat) else compiled).forward(scan, tensors, wanted)
+        ctx.call = scan, wanted, len(tensors.inputs), len(tensors.states)
+        ctx.save_for_backward(tape, *flat)  # so the tape goes back to its pool exactly when the graph lets go of it
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        scan, wanted, inputs, states = ctx.call
+        tape, *flat = ctx.saved_tensors
+        tensors = split(flat, inputs, states)
+        if torch.is_grad_enabled() or modes.is_transformed() or modes.is_batched(given):
+            return None, *_through_reference(scan, tensors, ctx.needs_input_grad[1:], given)
+        check(scan, tensors)  # an assignment to `.data` may have changed them since
+        found = (operators if modes.is_observed([*flat, *given]) else compiled).backward(
+            scan, tensors, wanted, tape, given
+        )
+        for_inputs: list[Tensor | None] = [None] * inputs
+        for index, gradient in zip(wanted.inputs, found, strict=False):
+            for_inputs[index] = gradient
+        unwanted = [] if wanted.parameters else [None] * len(tensors.parameters)
+        return None, *for_inputs, *found[len(wanted.inputs) :], *unwanted
+
+
+def run(scan: Scan, tensors: Tensors, flat: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The scan on the kernels, with a gradient if any of `flat`, which are its tensors, needs one."""
+    if torch.is_grad_enabled():
+        needs = [tensor.requires_grad for tensor in flat]
+        if True in needs:
+            inputs = tuple([index for index in range(len(tensors.inputs)) if needs[index]])
+            wanted = Wanted(inputs, True in needs[len(flat) - len(tensors.parameters) :])
+            return _Scan.apply((scan, tensors, wanted), *flat)  # type: ignore[no-any-return, no-untyped-call]
+    return (operators if modes.is_observed(flat) else compiled).forward(scan, tensors, None)[0]
+
+
+def _through_reference(
+    scan: Scan, tensors: Tensors, needs: Sequence[bool], given: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """A backward pass that is itself differentiated or batched must be made of torch's operations."""
+    flat = tensors.flat()
+    indices = [index for index, needed in enumerate(needs) if needed]
+
+    def results(*varied: Tensor) -> list[Tensor]:
+        changed = dict(zip(indices, varied, strict=True))
+        every = reference.run(scan, tensors.like([changed.get(index, tensor) for index, tensor in enumerate(flat)]))
+        return [result for result, gradient in zip(every, given, strict=True) if gradient is not None]
+
+    cotangents = [gradient for gradient in given if gradient is not None]
+    if not cotangents:
+        return [None] * len(flat)
+    pull_back = torch.func.vjp(results, *(flat[index] for index in indices))[1]
+    found = dict(zip(indices, pull_back(cotangents), strict=True))
+    return [found.get(index) for index in range(len(flat))]

@@ -1,0 +1,24 @@
+"""What torch is doing around a call. The private names that this takes are all here, and tests pin each."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+
+
+def is_transformed() -> bool:
+    """Under torch.func, forward-mode AD or jit.trace, none of which can see into a kernel."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch._C._is_tracing()
+
+
+def is_batched(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether these are `is_grads_batched` gradients, which come by an older vmap than torch.func's."""
+    return any(tensor is not None and torch._C._functorch.is_legacy_batchedtensor(tensor) for tensor in tensors)
+
+
+def is_observed(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether a dispatch mode or a subclass must see each operation: the tensors may not even have memory."""
+    return torch._C._len_torch_dispatch_stack() > 0 or not _PLAIN.issuperset(map(type, tensors))

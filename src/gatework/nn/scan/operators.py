@@ -1,0 +1,120 @@
+"""The kernels as torch operators, for tracers and dispatch modes, which cannot follow an address."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gatework.cpu import extent
+from gatework.cpu.passes import Wanted, passes_for
+from gatework.nn.scan import compiled
+from gatework.nn.scan.call import MismatchError, Scan, Tensors, check, signature
+
+SCAN = "str graph, int directions, Tensor? lengths, Tensor? batch_sizes, SymInt[] grid, bool recompute"
+TENSORS = "Tensor[] inputs, Tensor[] states, Tensor[] parameters"
+_WANTED = "int[] wanted_inputs, bool wanted_parameters"
+
+library = torch.library.Library("gatework", "DEF")  # type: ignore[no-untyped-call]
+
+
+def unpack(arguments: Sequence[Any]) -> tuple[Scan, Tensors, Sequence[Any]]:
+    """An operator's SCAN and TENSORS arguments, and those that follow."""
+    count = len(Scan._fields)
+    return Scan(*arguments[:count]), Tensors(*arguments[count : count + 3]), arguments[count + 3 :]
+
+
+def forward(scan: Scan, tensors: Tensors, wanted: Wanted | None) -> tuple[list[Tensor], Tensor | None]:
+    results = torch.ops.gatework.forward(*scan, *tensors, wanted is not None, *(wanted or ((), False)))
+    return (results, None) if wanted is None else (results[:-1], results[-1])
+
+
+def backward(
+    scan: Scan, tensors: Tensors, wanted: Wanted, tape: Tensor, given: Sequence[Tensor | None]
+) -> list[Tensor]:
+    return list(torch.ops.gatework.backward(*scan, *tensors, *wanted, tape, given))
+
+
+def checked_lengths(lengths: Tensor, steps: int) -> Tensor:
+    """`lengths`, once found to be in range. As an operator, the check also runs under vmap and in a compiled graph."""
+    return torch.ops.gatework.checked_lengths(lengths, steps)  # type: ignore[no-any-return]
+
+
+def _check(scan: Scan, tensors: Tensors) -> None:
+    check(scan, tensors)
+    if tensors.inputs[0].dtype not in (torch.float32, torch.float64):
+        raise MismatchError(f"the kernels take float32 and float64, not {tensors.inputs[0].dtype}")
+
+
+def _forward(*arguments: Any) -> list[Tensor]:
+    scan, tensors, (saves, inputs, parameters) = unpack(arguments)
+    _check(scan, tensors)
+    results, tape = compiled.forward(scan, tensors, Wanted(tuple(inputs), parameters) if saves else None)
+    return results if tape is None else [*results, tape]
+
+
+def _forward_shapes(*arguments: Any) -> list[Tensor]:
+    scan, tensors, (saves, inputs, parameters) = unpack(arguments)
+    x, widths = tensors.inputs[0], signature(scan.text)
+    if tensors.states or scan.batch_sizes is None:
+        batch = (tensors.states[0] if tensors.states else x).shape[-2]
+    else:
+        batch = torch.library.get_ctx().new_dynamic_size()
+    results = [x.new_empty((*x.shape[:-1], scan.directions * width)) for width in widths.outputs]
+    results += [x.new_empty((scan.directions, batch, width)) for width in widths.states]
+    if saves:
+        passes = passes_for(scan.text, x.element_size(), Wanted(tuple(inputs), parameters))
+        results.append(x.new_empty(compiled.tape_size(scan, passes, x, batch), dtype=torch.uint8))
+    return results
+
+
+def _backward(*arguments: Any) -> list[Tensor]:
+    scan, tensors, (inputs, parameters, tape, given) = unpack(arguments)
+    _check(scan, tensors)
+    return compiled.backward(scan, tensors, Wanted(tuple(inputs), parameters), tape, given)
+
+
+def _backward_shapes(*arguments: Any) -> list[Tensor]:
+    _, tensors, (inputs, parameters, _, _) = unpack(arguments)
+    sources = [
+        *(tensors.inputs[index] for index in inputs),
+        *tensors.states,
+        *(tensors.parameters if parameters else ()),
+    ]
+    return [source.new_empty(source.shape) for source in sources]
+
+
+def _checked_lengths(lengths: Tensor, steps: int) -> Tensor:
+    extent.check_lengths(lengths.numpy(force=True), steps)
+    return lengths.clone()
+
+
+def _refuse_gradient(ctx: object, *gradients: object) -> None:
+    raise RuntimeError(
+        "this graph holds gatework's forward kernel alone, which has no gradient. "
+        "Differentiate the module, or an exported program before run_decompositions()"
+    )
+
+
+for _schema, _real, _shapes, _devices in (
+    (f"forward({SCAN}, {TENSORS}, bool saves, {_WANTED}) -> Tensor[]", _forward, _forward_shapes, "CPU"),
+    (
+        f"backward({SCAN}, {TENSORS}, {_WANTED}, Tensor tape, Tensor?[] given) -> Tensor[]",
+        _backward,
+        _backward_shapes,
+        "CPU",
+    ),
+    (
+        "checked_lengths(Tensor lengths, SymInt steps) -> Tensor",
+        _checked_lengths,
+        lambda t, _: torch.empty_like(t),
+        "default",
+    ),
+):
+    _name = f"gatework::{library.define(_schema)}"  # type: ignore[no-untyped-call]
+    torch.library.impl(_name, _devices.lower(), _real, lib=library)
+    torch.library.register_fake(_name, _shapes, lib=library)
+torch.library.register_autograd("gatework::forward", _refuse_gradient, lib=library)
+torch.library.register_vmap(
+    "gatework::checked_lengths", lambda _, axes, lengths, steps: (checked_lengths(lengths, steps), axes[0]), lib=library
+)

@@ -1,0 +1,111 @@
+"""The reference back end: the interpreter in a Python loop, on any device, differentiable by torch to any order."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gatework.cpu import extent
+from gatework.graph.graph import Graph
+from gatework.graph.interpreter import Interpreter, Library
+from gatework.graph.serialize import from_json
+from gatework.nn.scan.call import Scan, Tensors
+
+TORCH = Library(torch, torch.sigmoid, torch.detach, lambda tensor, dtype: tensor.to(dtype))
+
+
+def run(scan: Scan, tensors: Tensors) -> list[Tensor]:
+    x = tensors.inputs[0]
+    if torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type):
+        with torch.autocast(x.device.type, enabled=False):
+            return run(scan, tensors)
+    graph, count = from_json(scan.text), len(tensors.parameters) // scan.directions
+    outputs, finals = [], []
+    for direction in range(scan.directions):
+        parameters = tensors.parameters[direction * count : (direction + 1) * count]
+        interpreter = Interpreter(graph, dict(zip(graph.parameters, parameters, strict=True)), x, TORCH)
+        inputs = [x, *(extra[direction] for extra in tensors.inputs[1:])]
+        states = [state[direction] for state in tensors.states]
+        if scan.grid:
+            results = _over_grid(interpreter, graph, inputs, tuple(scan.grid), scan.directions, direction), []
+        elif scan.batch_sizes is not None:
+            results = _over_packed(interpreter, graph, inputs, states, scan.batch_sizes, reverse=direction == 1)
+        elif x.dim() == 2:
+            results = interpreter.step(inputs, states or _initial(interpreter, graph, len(x)))
+        else:
+            results = _over_time(interpreter, graph, inputs, states, scan.lengths, reverse=direction == 1)
+        outputs.append(results[0])
+        finals.append(results[1])
+    joined = [torch.cat(parts, -1) for parts in zip(*outputs, strict=True)]
+    return joined + [torch.stack(parts) for parts in zip(*finals, strict=True)]
+
+
+def _initial(interpreter: Interpreter, graph: Graph, batch: int) -> list[Tensor]:
+    return [interpreter.filled(state.initial, batch, state.node.width) for state in graph.states]
+
+
+def _stacked(graph: Graph, steps: Sequence[Sequence[Tensor]], x: Tensor) -> list[Tensor]:
+    if not steps:
+        return [x[..., :1].expand(-1, -1, node.width).clone() for node in graph.outputs]
+    return [torch.stack(parts) for parts in zip(*steps, strict=True)]
+
+
+def _over_time(
+    interpreter: Interpreter,
+    graph: Graph,
+    inputs: list[Tensor],
+    states: list[Tensor],
+    lengths: Tensor | None,
+    *,
+    reverse: bool,
+) -> tuple[list[Tensor], list[Tensor]]:
+    x = inputs[0]
+    states = states or _initial(interpreter, graph, x.shape[1])
+    steps = list(enumerate(zip(*(sequence.unbind() for sequence in inputs), strict=True)))
+    lengths = None if lengths is None else lengths.to(x.device)[:, None]
+    results = []
+    for time, step in steps[:: -1 if reverse else 1]:
+        if lengths is None:
+            outputs, states = interpreter.step(step, states)
+        else:
+            live = time < lengths
+            outputs, updates = interpreter.step(step, states, live)
+            outputs = [torch.where(live, output, 0) for output in outputs]
+            states = [torch.where(live, new, old) for new, old in zip(updates, states, strict=True)]
+        results.append(outputs)
+    return _stacked(graph, results[:: -1 if reverse else 1], x), states
+
+
+def _over_packed(
+    interpreter: Interpreter,
+    graph: Graph,
+    inputs: list[Tensor],
+    states: list[Tensor],
+    batch_sizes: Tensor,
+    *,
+    reverse: bool,
+) -> tuple[list[Tensor], list[Tensor]]:
+    sizes = batch_sizes.tolist()
+    states = states or _initial(interpreter, graph, sizes[0])
+    results = []
+    for step in list(zip(*(rows.split(sizes) for rows in inputs), strict=True))[:: -1 if reverse else 1]:
+        alive = len(step[0])
+        outputs, updates = interpreter.step(step, [state[:alive] for state in states])
+        states = [torch.cat([new, old[alive:]]) for new, old in zip(updates, states, strict=True)]
+        results.append(outputs)
+    return [torch.cat(parts) for parts in zip(*results[:: -1 if reverse else 1], strict=True)], states
+
+
+def _over_grid(
+    interpreter: Interpreter, graph: Graph, inputs: list[Tensor], shape: tuple[int, ...], corners: int, corner: int
+) -> list[Tensor]:
+    lags = [extent.grid_lags(shape)[state.axis or 0] for state in graph.states]
+    points = list(zip(*(sequence.unbind() for sequence in inputs), strict=True))
+    history = [_initial(interpreter, graph, inputs[0].shape[1])] * max(lags, default=0)
+    results = {}
+    for point in extent.grid_orders(shape, corners)[corner].tolist():
+        results[point], states = interpreter.step(
+            points[point], [history[-lag][index] for index, lag in enumerate(lags)]
+        )
+        history.append(states)
+    return _stacked(graph, [results[point] for point in sorted(results)], inputs[0])

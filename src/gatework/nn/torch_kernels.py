@@ -1,0 +1,56 @@
+"""Stock cells on torch's own kernels: on devices that have no compiled back end, and under `torch.jit.trace`."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from gatework import _backend
+from gatework.nn import recording
+from gatework.nn.batch import Batch
+from gatework.nn.scan import modes, operators
+
+if TYPE_CHECKING:
+    from gatework.nn.stock import Stock
+
+
+def is_suited(layer: "Stock", input: Tensor | PackedSequence, resets: object) -> bool:
+    x = input.data if isinstance(input, PackedSequence) else input
+    if not isinstance(x, Tensor) or (x.is_cpu and not torch.jit.is_tracing()):  # type: ignore[attr-defined, no-untyped-call]
+        return False
+    is_plain = (
+        not (layer._cell_options or layer.recurrent_dropout or layer.zoneout) and resets is None and x.numel() > 0
+    )
+    is_watched = bool(recording.active.recorders) or _backend.choice.name == "reference"
+    return is_plain and not is_watched and (x.is_cpu or not (torch.compiler.is_compiling() or modes.is_transformed()))
+
+
+def run(layer: "Stock", input: Tensor | PackedSequence, hx: Any, lengths: Any) -> tuple[Any, Any]:
+    batch, count = Batch(input, lengths, batch_first=layer.batch_first), layer.num_layers * (1 + layer.bidirectional)
+    states = [batch.state_in(state) for state in layer._states(batch.x, hx, (batch.size,) if batch.is_batched else ())]
+    states = states or [batch.x.new_zeros(count, batch.size, width) for width in layer._state_widths]
+    if batch.lengths is None:
+        y, *finals = _kernel(layer, batch.x, None if batch.packed is None else batch.packed.batch_sizes, states)
+    else:
+        y, *finals = _with_lengths(layer, batch.x, operators.checked_lengths(batch.lengths, batch.steps), states)
+    finals = [batch.state_out(final) for final in finals]
+    return batch.output(y), tuple(finals) if layer.mode == "LSTM" else finals[0]
+
+
+def _kernel(layer: "Stock", x: Tensor, batch_sizes: Tensor | None, states: list[Tensor]) -> Any:
+    layer._update_flat_weights()
+    kernel = getattr(torch, layer.mode.lower())
+    hx = [state.contiguous() for state in states] if layer.mode == "LSTM" else states[0].contiguous()
+    settings = layer._flat_weights, layer.bias, layer.num_layers, layer.dropout, layer.training, layer.bidirectional
+    return kernel(x, hx, *settings, False) if batch_sizes is None else kernel(x, batch_sizes, hx, *settings)
+
+
+def _with_lengths(layer: "Stock", x: Tensor, lengths: Tensor, states: list[Tensor]) -> list[Tensor]:
+    """Torch cannot pack an empty sequence, so each is given one step of zeros, whose results are dropped."""
+    is_empty = (lengths == 0).to(x.device)[:, None]
+    packed = pack_padded_sequence(x.masked_fill(is_empty, 0), lengths.clamp(min=1).cpu(), enforce_sorted=False)
+    batch = Batch(packed, None, batch_first=False)
+    y, *finals = _kernel(layer, packed.data, packed.batch_sizes, [batch.state_in(state) for state in states])
+    y = pad_packed_sequence(PackedSequence(y, *packed[1:]), total_length=x.shape[0])[0].masked_fill(is_empty, 0)
+    return [y, *(torch.where(is_empty, old, batch.state_out(new)) for old, new in zip(states, finals, strict=True))]

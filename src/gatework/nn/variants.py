@@ -1,0 +1,44 @@
+"""A traced cell with a layer's options applied, in the forms that calls need."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gatework.graph import masks, transforms
+from gatework.graph.graph import SEQUENCE_KEY, STEP_KEY, Graph
+from gatework.graph.scope import probability
+from gatework.graph.serialize import to_json
+from gatework.graph.trace import Traced
+
+
+class Variant(NamedTuple):
+    """Only plain data, which pickles, and which torch.compile takes as constants."""
+
+    text: str
+    keys: tuple[bool, ...]  # for each mask key among the inputs, whether it is drawn per step
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Variant":
+        return cls(to_json(graph), tuple(node is STEP_KEY for node in graph.inputs if node in (SEQUENCE_KEY, STEP_KEY)))
+
+    def draw_keys(self, x: Tensor, directions: int, steps: int, batch: int) -> list[Tensor]:
+        """Each [directions, steps, batch, 1], from torch's generator."""
+        shapes = [(directions, steps if per_step else 1, batch, 1) for per_step in self.keys]
+        keys = [torch.randint(masks.KEYS, shape, device=x.device).to(x.dtype) for shape in shapes]
+        return [key.expand(directions, steps, batch, 1) for key in keys]
+
+
+def regularised(traced: Traced, recurrent_dropout: float, zoneout: float, *, training: bool) -> Graph:
+    graph = traced.training if training else traced.evaluation
+    if probability("recurrent_dropout", recurrent_dropout):
+        graph = transforms.with_recurrent_dropout(graph, recurrent_dropout, training=training)
+    if probability("zoneout", zoneout):
+        graph = transforms.with_zoneout(graph, zoneout, training=training)
+    return graph
+
+
+def variants(traced: Traced, recurrent_dropout: float, zoneout: float) -> tuple[tuple[Variant, ...], ...]:
+    """Indexed by whether the layer is training, and then by whether the call has resets."""
+    graphs = (regularised(traced, recurrent_dropout, zoneout, training=training) for training in (False, True))
+    return tuple((Variant.of(graph), Variant.of(transforms.with_resets(graph))) for graph in graphs)
