@@ -39,7 +39,7 @@ def read_table(path: str | os.PathLike[str], *, header: bool = True, wanted: str
         elif suffix in (".xls", ".xlsb", ".ods", ".numbers", ".zip", ".json", ".jsonl"):
             raise ValueError(f"{suffix} files are not read. Save it as CSV, TSV, xlsx or Parquet")
         else:
-            table = read_delimited(_read_bytes(path), header, wanted)
+            table = read_delimited(read_bytes(path), header, wanted)
         if table.empty:
             raise ValueError("it has no rows of data")
     except (ValueError, OSError, EOFError, csv.Error, zlib.error, zipfile.BadZipFile, pa.ArrowException) as error:
@@ -65,7 +65,7 @@ def _check_size(size: int, limit: int, unit: str) -> None:
         raise ValueError(f"it holds more than {limit:,} {unit}, which is the limit. Keep only the data that you need")
 
 
-def _read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path) -> bytes:
     _check_size(path.stat().st_size, MAX_TEXT_BYTES, "bytes")
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         data: bytes = file.read(MAX_TEXT_BYTES + 1)
