@@ -1,0 +1,1 @@
+"""Trained models without PyTorch: their description, their file, and running them."""
