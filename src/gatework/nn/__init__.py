@@ -1,11 +1,13 @@
 """PyTorch layers on the compiled kernels."""
 
 from gatework.nn.acceleration import accelerate
+from gatework.nn.attention import Attention
 from gatework.nn.ctc import ctc_beam_search, ctc_greedy, ctc_loss
 from gatework.nn.grid_lstm import GridLSTM
 from gatework.nn.highway import Highway
 from gatework.nn.multidimensional import MDLSTM, Recurrent2D
 from gatework.nn.recurrent import Recurrent
+from gatework.nn.seq2seq import Seq2Seq
 from gatework.nn.stock import GRU, LSTM, RNN
 
 __all__ = [
@@ -13,10 +15,12 @@ __all__ = [
     "LSTM",
     "MDLSTM",
     "RNN",
+    "Attention",
     "GridLSTM",
     "Highway",
     "Recurrent",
     "Recurrent2D",
+    "Seq2Seq",
     "accelerate",
     "ctc_beam_search",
     "ctc_greedy",
