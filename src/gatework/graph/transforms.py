@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from gatework.graph import masks
-from gatework.graph.graph import RESET, Graph
+from gatework.graph.graph import RESET, Graph, State
 from gatework.graph.node import Block, Node, Span, apply, constant, ordered, rewrite
 
 
@@ -50,7 +50,7 @@ def with_zoneout(graph: Graph, rate: float, *, training: bool) -> Graph:
         mixed = apply("where", mask, state.update, state.node) if training else mask * state.update + state.node * rate
         states.append(state._replace(update=mixed))
     inputs = _with_keys(graph, [state.update for state in states])
-    return replace(graph, inputs=inputs, states=tuple(states), outputs=(states[0].update, *graph.outputs[1:]))
+    return replace(graph, inputs=inputs, states=tuple(states), outputs=_following(graph, states, graph.outputs))
 
 
 def with_records(graph: Graph) -> tuple[Graph, list[str]]:
@@ -72,27 +72,27 @@ def with_probes(graph: Graph) -> Graph:
         new if old.update in inner else new._replace(update=new.update + probe)
         for old, new, probe in zip(graph.states, probed.states, probes, strict=True)
     )
-    return replace(probed, states=states, outputs=(states[0].update, *probed.outputs[1:])) if states else probed
+    return replace(probed, states=states, outputs=_following(graph, states, probed.outputs))
 
 
 def on_grid(graph: Graph, axes: int, *, ragged: bool) -> Graph:
-    """Add an input an axis, which is 1 at that axis's first edge, where its states have no point before them.
+    """Fit a grid's cell to a raster scan, in which the point after the end of a line is the start of the next.
 
-    If `ragged`, one more is 1 at the points inside the image; the others hand on the initial states.
+    Each axis but the first gains an input, which is 1 at its far edge: from there the initial states are handed on.
+    If `ragged`, one more is 1 at the points inside the image. The others give zeros and the initial states.
     """
-    edges = [Node("input", 1, (), f"edge {axis}") for axis in range(axes)]
+    edges = {axis: Node("input", 1, (), f"edge {axis}") for axis in range(1, axes)}
     inside = Node("input", 1, (), "inside")
-    fresh = {state.node: apply("where", edges[state.axis or 0], state.initial, state.node) for state in graph.states}
-    inputs = (*graph.inputs, *edges, *([inside] if ragged else []))
-    graph = graph.rewritten(lambda old, new: fresh.get(old, new), inputs=inputs)
-    if not ragged:
-        return graph
+
+    def handed_on(state: State) -> State:
+        update = apply("where", inside, state.update, state.initial) if ragged else state.update
+        return state._replace(update=apply("where", edges[state.axis], state.initial, update) if state.axis else update)
+
     return replace(
         graph,
-        states=tuple(
-            state._replace(update=apply("where", inside, state.update, state.initial)) for state in graph.states
-        ),
-        outputs=tuple(apply("where", inside, output, 0) for output in graph.outputs),
+        inputs=(*graph.inputs, *edges.values(), *([inside] if ragged else [])),
+        states=tuple(map(handed_on, graph.states)),
+        outputs=tuple(apply("where", inside, output, 0) if ragged else output for output in graph.outputs),
     )
 
 
@@ -113,6 +113,11 @@ def rebound(
         return node.args[0] if node.op == "add" and node.args[1] is constant(0, node.width) else node
 
     return graph.rewritten(rule, parameters=dict(parameters))
+
+
+def _following(graph: Graph, states: Sequence[State], outputs: tuple[Node, ...]) -> tuple[Node, ...]:
+    """Where `graph` gives out its first state, the first output follows that state's new update."""
+    return (states[0].update, *outputs[1:]) if states and graph.outputs[0] is graph.states[0].update else outputs
 
 
 def _is_unique(graph: Graph, update: Node) -> bool:

@@ -1,6 +1,7 @@
 """The reference back end: the interpreter in a Python loop, on any device, differentiable by torch to any order."""
 
 from collections.abc import Sequence
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -99,13 +100,25 @@ def _over_packed(
 def _over_grid(
     interpreter: Interpreter, graph: Graph, inputs: list[Tensor], shape: tuple[int, ...], corners: int, corner: int
 ) -> list[Tensor]:
-    lags = [extent.grid_lags(shape)[state.axis or 0] for state in graph.states]
-    points = list(zip(*(sequence.unbind() for sequence in inputs), strict=True))
-    history = [_initial(interpreter, graph, inputs[0].shape[1])] * max(lags, default=0)
-    results = {}
-    for point in extent.grid_orders(shape, corners)[corner].tolist():
-        results[point], states = interpreter.step(
-            points[point], [history[-lag][index] for index, lag in enumerate(lags)]
-        )
-        history.append(states)
-    return _stacked(graph, [results[point] for point in sorted(results)], inputs[0])
+    """A diagonal at a time, since its points need only the diagonal before."""
+    x, batch = inputs[0], inputs[0].shape[1]
+    if not len(x):
+        return _stacked(graph, [], x)
+    positions = extent.grid_orders(shape, corners)[corner].tolist()
+    diagonals: list[dict[tuple[int, ...], int]] = [{} for _ in range(sum(shape) - len(shape) + 1)]
+    for point, position in zip(product(*map(range, shape)), positions, strict=True):
+        diagonals[sum(point)][point] = position
+    initial = [state[None] for state in _initial(interpreter, graph, batch)]
+    before: dict[tuple[int, ...], int] = {}
+    carried, results = initial, []
+    for diagonal in diagonals:
+        # Row 0 of what is carried is the initial state, for the points that have no neighbour.
+        rows = [[before.get((*p[:a], p[a] - 1, *p[a + 1 :]), 0) for p in diagonal] for a in range(len(shape))]
+        states = [values[rows[state.axis or 0]] for state, values in zip(graph.states, carried, strict=True)]
+        outputs, updates = interpreter.step([sequence[list(diagonal.values())] for sequence in inputs], states)
+        carried = [torch.cat(pair) for pair in zip(initial, updates, strict=True)]
+        before = {point: row for row, point in enumerate(diagonal, start=1)}
+        results.append(outputs)
+    visited = [position for diagonal in diagonals for position in diagonal.values()]
+    order = sorted(range(len(visited)), key=visited.__getitem__)
+    return [torch.cat(parts)[order] for parts in zip(*results, strict=True)]
