@@ -1,7 +1,6 @@
 """The arguments of whatever trains, and what happens around a job's `fit`."""
 
 import argparse
-import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,13 +38,12 @@ def job_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def is_leader() -> bool:
-    """Under torchrun all processes train, and only the first reports and writes."""
-    return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["RANK"] == "0"
-
-
-def finish(model: "Job", arguments: argparse.Namespace) -> int:
+def finish(model: "Job[Any]", arguments: argparse.Namespace) -> int:
     """Save the model, drop its checkpoint unless there is more to do, and give the exit status."""
+    from gatework.jobs.session import is_leader
+
+    if not is_leader():
+        return 0
     if arguments.save:
         model.save(arguments.save)
         print(f"Saved the model to {arguments.save}.", file=sys.stderr)

@@ -1,6 +1,7 @@
 """Arguments and output that several commands share."""
 
 import argparse
+import re
 import runpy
 import sys
 import traceback
@@ -11,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 from gatework._files import atomic_path
 
 if TYPE_CHECKING:
-    from gatework.graph import Cell
+    import pandas as pd
+
+    from gatework.graph.trace import Cell
 
 
 def add_command(commands: Any, name: str, module: ModuleType) -> argparse.ArgumentParser:
@@ -51,6 +54,17 @@ def write_result(text: str, path: Path | None) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
+def csv_text(table: "pd.DataFrame") -> str:
+    """The table as CSV. Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+
+    def defuse(value: Any) -> Any:
+        is_formula = isinstance(value, str) and re.match(r"[=@\t\r]|[+-](?![\d.,]*$)", value)
+        return f"'{value}" if is_formula else value
+
+    table = table.apply(lambda column: column.map(defuse) if column.dtype.kind == "O" else column)
+    return table.rename(columns=defuse).to_csv(index=False, lineterminator="\n")
+
+
 def load_cell(text: str) -> "Cell | str":
     """The cell that FILE.py:NAME defines, which runs that file. A bare name is left for the library to look up."""
     file, colon, name = text.rpartition(":")
@@ -58,7 +72,7 @@ def load_cell(text: str) -> "Cell | str":
         if text.endswith(".py"):
             raise ValueError(f"say which cell of the file to use: --cell {text}:NAME")
         return text
-    from gatework.graph import Cell
+    from gatework.graph.trace import Cell
 
     try:
         defined = runpy.run_path(file)

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from gatework.cli.fitting import add_training_arguments, finish, is_leader
+from gatework.cli.fitting import add_training_arguments, finish
 from gatework.cli.jobs import JOBS, job_module
 from gatework.cli.options import add_command, refuse_overwriting
 
@@ -19,4 +19,4 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     refuse_overwriting([arguments.data], [arguments.save])
     model = job_module(arguments.job).fit(arguments)
-    return finish(model, arguments) if is_leader() else 0
+    return finish(model, arguments)

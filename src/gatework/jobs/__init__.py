@@ -1,3 +1,7 @@
 """Whole jobs on users' own data, each with `fit`, `predict`, `evaluate`, `save` and `load`."""
 
-__all__: list[str] = []
+from gatework.jobs.forecast.forecaster import Forecaster
+
+__all__ = [
+    "Forecaster",
+]

@@ -6,18 +6,21 @@ import math
 import numbers
 import os
 import pickle
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Generic, Self, cast
 
 import torch
+from typing_extensions import TypeVar
 
-import gatework as gw
-from gatework.jobs.session import Session, pick_device
+from gatework import cells
+from gatework.graph.trace import Cell
+from gatework.jobs.session import Session, is_leader, pick_device
+from gatework.nn import Recurrent
 
-if TYPE_CHECKING:
-    from gatework.graph import Cell
+Network = TypeVar("Network", bound=torch.nn.Module, default=torch.nn.Module)
 
 # These say how one run is carried out, not what is learnt, so neither a checkpoint nor a model file depends on them.
 _RUN_SETTINGS = ("device", "max_seconds", "checkpoint", "resume", "verbose")
@@ -34,7 +37,7 @@ def check_positive(name: str, value: object) -> None:
 
 
 @dataclass(eq=False, kw_only=True)
-class Job:
+class Job(Generic[Network]):
     """Settings that every job takes. A size, step count or rate left at None is chosen by the job.
 
     A job is a dataclass of its settings. Its `fit` puts what it learns from the data, apart from weights, in `facts`,
@@ -43,7 +46,7 @@ class Job:
 
     name: ClassVar[str]
 
-    cell: "Cell | str" = "lstm"
+    cell: Cell | str = "lstm"
     hidden_size: int | None = None
     steps: int | None = None
     learning_rate: float | None = None
@@ -62,16 +65,18 @@ class Job:
         for name in ("learning_rate", "max_seconds"):
             if getattr(self, name) is not None:
                 check_positive(name, getattr(self, name))
+        if not isinstance(self.cell, Cell) and self.cell not in cells.__all__:
+            names = ", ".join(cells.__all__)
+            raise ValueError(f"{self.cell!r:.60} is neither made by @gw.cell nor the name of a built-in cell: {names}")
         pick_device(self.device)
         self.facts: dict[str, Any] = {}
         self.interrupted = False
-        self._network: torch.nn.Module | None = None
+        self._network: Network | None = None
 
     @property
-    def network(self) -> torch.nn.Module:
-        if self._network is None:
-            raise ValueError(f"this {type(self).__name__} has not been trained; call fit, or load a saved one")
-        return self._network
+    def network(self) -> Network:
+        self._require_trained()
+        return cast(Network, self._network)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The settings, as scikit-learn asks for them."""
@@ -82,14 +87,23 @@ class Job:
         vars(self).update(vars(dataclasses.replace(self, **settings)))
         return self
 
-    def _build(self) -> torch.nn.Module:
+    def _build(self) -> Network:
         """An untrained network for these settings and facts. Make its recurrent layers with `_recurrent`."""
         raise NotImplementedError
 
-    def _recurrent(self, input_size: int, hidden_size: int, **options: Any) -> torch.nn.Module:
+    def _recurrent(self, input_size: int, hidden_size: int, **options: Any) -> Recurrent:
         """A batch-first layer of the job's cell."""
-        cell = getattr(gw.cells, self.cell) if isinstance(self.cell, str) else self.cell
-        return gw.nn.Recurrent(cell, input_size, hidden_size, batch_first=True, **options)
+        cell = getattr(cells, self.cell) if isinstance(self.cell, str) else self.cell
+        return Recurrent(cell, input_size, hidden_size, batch_first=True, **options)
+
+    def _require_trained(self) -> None:
+        if self._network is None:
+            raise ValueError(f"this {type(self).__name__} has not been trained; call fit, or load a saved one")
+
+    def _say(self, message: str) -> None:
+        """A note outside training; within it, the session says things."""
+        if self.verbose and is_leader():
+            print(message, file=sys.stderr)
 
     def _settings(self) -> dict[str, Any]:
         return {name: value for name, value in self.get_params().items() if name not in (*_RUN_SETTINGS, "cell")}
@@ -109,7 +123,7 @@ class Job:
             raise
         self.interrupted = session.interrupted
 
-    def _start(self, session: Session) -> torch.nn.Module:
+    def _start(self, session: Session) -> Network:
         """Build a fresh network on the session's device, as the job's own."""
         self._network = self._build().to(session.device)
         return self._network

@@ -35,6 +35,11 @@ def pick_device(name: str) -> torch.device:
     return torch.device(device.type, index)
 
 
+def is_leader() -> bool:
+    """Whether this is the only process or, under torchrun, the first."""
+    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
+
+
 class Session:
     """One call of `fit`. Under torchrun every process has one, and only the first, the leader, prints or writes."""
 

@@ -1,0 +1,76 @@
+"""Learn to forecast a column of a table (CSV, TSV, xlsx or Parquet), for one series or many."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gatework.cli.fitting import job_settings
+from gatework.cli.options import csv_text, output_path, refuse_overwriting, write_result
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from gatework.jobs import Forecaster
+
+_SETTINGS = ("target", "horizon", "time", "ids", "past", "future", "level", "missing", "decimal", "date_format")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--target", required=True, metavar="COL", help="the column to forecast")
+    add("--horizon", required=True, type=int, metavar="N", help="how many steps ahead")
+    add("--level", type=float, default=0.8, metavar="P", help="the share that the interval covers (default: 0.8)")
+    add("--out", type=output_path, metavar="CSV", help="write the forecast here")
+    add("--plot", type=output_path, metavar="PNG", help="draw history, backtest and forecast (.png, .svg or .pdf)")
+    add = parser.add_argument_group("reading the table", "Repeat a COL or VALUE flag to give several.").add_argument
+    add("--time", action="append", metavar="COL", help="the time, or none to take rows in order (default: found)")
+    add("--id", action="append", dest="ids", metavar="COL", help="a column that tells series apart")
+    add("--past", action="append", metavar="COL", help="an input that is known up to the present")
+    add("--future", action="append", metavar="COL", help="an input that is known ahead, in rows with an empty target")
+    add("--missing", action="append", metavar="VALUE", help="a value that stands for missing, such as -200")
+    add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, . or , (default: found)")
+    add("--date-format", metavar="FORMAT", help="day-first, month-first, year-first or codes such as %%d/%%m/%%Y")
+
+
+def fit(arguments: argparse.Namespace, *, always_forecast: bool = False) -> "Forecaster":
+    from gatework.data.series import to_panel
+    from gatework.jobs import Forecaster
+    from gatework.jobs.forecast.forecaster import check_future
+    from gatework.jobs.session import is_leader
+
+    refuse_overwriting([arguments.data], [arguments.save, arguments.out, arguments.plot])
+    if arguments.plot:
+        from gatework.jobs.forecast.plot import check_picture_path
+
+        check_picture_path(arguments.plot)
+    model = Forecaster(**{name: getattr(arguments, name) for name in _SETTINGS}, **job_settings(arguments))
+    panel = to_panel(_read(model, arguments.data), model._layout())
+    if always_forecast or arguments.out or arguments.plot:
+        check_future(panel, model.horizon)
+    report = model._fit(panel)
+    if is_leader():
+        # Standard output holds one result, so that it can be piped: the forecast or, failing that, the scores.
+        print(report, file=sys.stderr if always_forecast and not arguments.out else sys.stdout, flush=True)
+        if always_forecast or arguments.out:
+            write_result(csv_text(model._predict(panel, iso=True)), arguments.out)
+        if arguments.plot:
+            model._plot(panel, arguments.plot)
+        for what, path in (("forecast", arguments.out), ("plot", arguments.plot)):
+            if path:
+                print(f"Wrote the {what} to {path}.", file=sys.stderr)
+    return model
+
+
+def predict(model: "Forecaster", arguments: argparse.Namespace) -> str:
+    return csv_text(model._predict(model._read(_read(model, arguments.data)), iso=True))
+
+
+def evaluate(model: "Forecaster", arguments: argparse.Namespace) -> dict[str, float]:
+    return model.evaluate(_read(model, arguments.data))
+
+
+def _read(model: "Forecaster", path: Path) -> "pd.DataFrame":
+    from gatework.data.tables import read_table
+
+    return read_table(path, wanted=model.target)

@@ -1,0 +1,269 @@
+"""The forecasting job."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, asdict, dataclass, fields
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+import torch
+
+from gatework.data.columns import Floats, Integers, count, quote
+from gatework.data.frequency import Frequency
+from gatework.data.series import Layout, Panel, to_panel
+from gatework.jobs.base import Job, check_count
+from gatework.jobs.forecast.backtest import (
+    Backtest,
+    Sample,
+    calibrate,
+    describe,
+    rolling_origins,
+    run_network,
+    with_interval,
+)
+from gatework.jobs.forecast.network import ForecastNetwork, quantile_loss
+from gatework.jobs.forecast.plan import FEWEST_STEPS, plan_training, split
+from gatework.jobs.forecast.recipe import Recipe, choose_recipe, typical_length
+from gatework.jobs.forecast.windows import Windows
+from gatework.jobs.session import Session
+from gatework.jobs.training import Outcome, Rows, Schedule, train
+
+MAX_HORIZON = 10_000
+_COLUMNS = ("forecast", "lower", "upper")
+
+
+class _Trained(NamedTuple):
+    network: ForecastNetwork
+    windows: Windows
+    planned_steps: int
+    outcome: Outcome
+    validation: Backtest | None
+
+
+@dataclass(eq=False)
+class Forecaster(Job[ForecastNetwork]):
+    """Forecasts `horizon` steps of the column `target`, for one series or for one per combination of `ids`.
+
+    `past` columns are known up to the present, `future` ones over the horizon too. `level` is the share of
+    outcomes that the interval should cover. The other settings say how to read the table, as the command's flags do.
+    """
+
+    name: ClassVar[str] = "forecast"
+
+    target: str
+    horizon: int
+    _: KW_ONLY
+    time: str | Sequence[str] | None = None
+    ids: str | Sequence[str] | None = None
+    past: str | Sequence[str] | None = None
+    future: str | Sequence[str] | None = None
+    level: float = 0.8
+    missing: str | float | Sequence[str | float] | None = None
+    decimal: str | None = None
+    date_format: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("horizon", self.horizon)
+        if self.horizon > MAX_HORIZON:
+            raise ValueError(f"horizon can be at most {MAX_HORIZON:,}, not {self.horizon:,}; use coarser steps")
+        if not isinstance(self.level, float | np.floating) or not 0 < self.level < 1:
+            raise ValueError(f"level must lie between 0 and 1, as 0.8 does for an 80% interval, not {self.level!r}")
+        self._backtest: dict[str, Sample] = {}
+
+    def fit(self, frame: pd.DataFrame) -> Self:
+        """Train on the older rows, backtest on the newest, then train again on all of them."""
+        self._say(self._fit(to_panel(frame, self._layout())))
+        return self
+
+    def predict(self, frame: pd.DataFrame, future: pd.DataFrame | None = None) -> pd.DataFrame:
+        """The steps that follow the end of each series in `frame`: ids, time, `forecast`, `lower` and `upper`.
+
+        Values of the future columns come from `future`, or from rows of `frame` after the last known target.
+        """
+        return self._predict(self._read(frame, future))
+
+    def evaluate(self, frame: pd.DataFrame) -> dict[str, float]:
+        """Forecast from rolling origins, and score the steps of `frame` that are newer than those trained on.
+
+        With no newer steps, it scores the ones that are there, and warns that the model has seen them.
+        """
+        panel, recipe = self._read(frame), self._recipe
+        lengths = _lengths(panel)
+        warm_up = np.clip(lengths // 2, 1, max(recipe.window, recipe.naive_season or 0))
+        starts = warm_up.copy()
+        for index, series in enumerate(panel.series):
+            if (last := self.facts["last_ticks"].get(panel.name(series))) is not None:
+                seen = (last - series.start) // panel.frequency.step + 1
+                starts[index] = min(seen, lengths[index]) if seen > 0 else warm_up[index]
+        if is_seen := bool((starts >= lengths).all()):
+            starts = warm_up
+        windows = Windows(panel, recipe, starts)
+        if not len(origins := rolling_origins(windows, starts, lengths)):
+            raise ValueError("there is nothing to score: a series needs some history, and known values after it")
+        if is_seen:
+            warnings.warn("the data has no step newer than those trained on, so these scores flatter", stacklevel=2)
+        return Backtest.run(self.network, windows, origins, lengths).scores(self.facts["widening"])
+
+    def plot(self, frame: pd.DataFrame, path: str | os.PathLike[str], future: pd.DataFrame | None = None) -> None:
+        """Draw the history, the backtest, the forecast and its interval, as a .png, .svg or .pdf file."""
+        self._plot(self._read(frame, future), path)
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """The backtest's scores, named as by `evaluate`. Empty if no held-out step could be forecast."""
+        self._require_trained()
+        return dict(self.facts["scores"])
+
+    @property
+    def _recipe(self) -> Recipe:
+        return Recipe(**self.facts["recipe"])
+
+    def _layout(self) -> Layout:
+        return Layout.from_json({field.name: getattr(self, field.name) for field in fields(Layout)})
+
+    def _build(self) -> ForecastNetwork:
+        return ForecastNetwork(self._recipe, self._recurrent, self.hidden_size or 32)
+
+    def _read(self, frame: pd.DataFrame, future: pd.DataFrame | None = None) -> Panel:
+        self._require_trained()
+        layout, frequency = Layout.from_json(self.facts["layout"]), Frequency.from_json(self.facts["frequency"])
+        if future is not None and not layout.future:
+            raise ValueError("this model was trained without future columns, so it has no use for future values")
+        panel = to_panel(frame, layout, frequency, ahead=future)
+        self._say("\n".join(panel.notes))
+        return panel
+
+    def _fit(self, panel: Panel) -> str:
+        """Returns the backtest's result in words."""
+        lengths = _lengths(panel)
+        self._check_trainable(panel, typical_length(lengths))
+        with self._fitting([(each.start, each.target, each.past, each.future) for each in panel.series]) as session:
+            session.say("\n".join(panel.notes))
+            validation_start, backtest_start = split(lengths, self.horizon, panel.frequency.seasons)
+            if (held := (lengths - backtest_start).max()) < self.horizon:
+                session.say(f"The data is short, so the backtest covers only {held} of the {self.horizon} steps ahead.")
+            first = self._train(session, panel, validation_start, backtest_start, None)
+
+            held_out, scores, self._backtest = [first.validation] if first.validation else [], {}, {}
+            if len(origins := rolling_origins(first.windows, backtest_start, lengths)):
+                # Its intervals are set before its rows are seen, so that its coverage is a fair test.
+                backtest, widening = (
+                    Backtest.run(first.network, first.windows, origins, lengths),
+                    calibrate(held_out, self.level),
+                )
+                scores, self._backtest = backtest.scores(widening), backtest.sample(panel, widening)
+                held_out.append(backtest)
+            report, widening = (
+                describe(scores, first.windows.recipe.naive_season, self.level),
+                calibrate(held_out, self.level),
+            )
+
+            kept = first
+            if first.outcome.stopped != "interrupted":
+                second = self._train(session, panel, lengths, lengths, first)
+                # A refit that was stopped early is a worse model than the one it was to replace.
+                if (
+                    2 * second.outcome.steps >= min(second.planned_steps, first.outcome.best_step)
+                    and second.outcome.stopped != "interrupted"
+                ):
+                    kept = second
+            if kept is first:
+                session.say("Keeping the backtested model, which has not learnt from the newest rows.")
+            self._network = kept.network
+            self.facts = {
+                "recipe": asdict(kept.windows.recipe),
+                "layout": panel.layout.to_json(),
+                "frequency": panel.frequency.to_json(),
+                "widening": widening,
+                "scores": scores,
+                "last_ticks": {
+                    panel.name(series): int(series.start + (len(series.target) - 1) * panel.frequency.step)
+                    for series in panel.series
+                },
+            }
+        return report
+
+    def _check_trainable(self, panel: Panel, length: int) -> None:
+        for name in (*panel.layout.ids, panel.time_name):
+            if name in _COLUMNS:
+                raise ValueError(f"the column {quote(name)} would clash with the forecast's own; rename it")
+        if length < FEWEST_STEPS:
+            raise ValueError(f"a series needs {FEWEST_STEPS} steps to learn from, but this data has {length} a series")
+        if self.horizon > 2 * length:
+            raise ValueError(
+                f"{count(length, 'step')} cannot support a horizon of {self.horizon}; ask for {2 * length} at most"
+            )
+
+    def _train(
+        self, session: Session, panel: Panel, ends: Integers, checked: Integers, first: _Trained | None
+    ) -> _Trained:
+        """Train a new network on the steps before `ends`, validating on those from there to `checked`."""
+        recipe = choose_recipe(panel, ends, self.horizon)
+        self.facts = {"recipe": asdict(recipe)}
+        windows = Windows(panel, recipe, ends)
+        plan = plan_training(windows, ends)
+        if first is None or str(recipe) != str(first.windows.recipe):
+            session.say(f"Using {recipe}{' for the refit' if first else ''}.")
+        network = self._start(session)
+        network.trust.fill_(plan.trust)
+        origins = rolling_origins(windows, ends, checked, most=max(2**16 // (recipe.window + self.horizon), 32))
+
+        def loss(rows: Rows) -> tuple[torch.Tensor, float]:
+            outputs = network(windows.cut(rows, session.device))
+            return quantile_loss(outputs, windows.answers(rows, ends, session.device), self.level)
+
+        def validate() -> float:
+            return Backtest.run(network, windows, origins, checked).scores(1.0)["mae"]
+
+        steps = self.steps or (plan.most_steps if len(origins) else plan.safe_steps)
+        if first and first.validation:
+            steps = min(max(first.outcome.best_step, plan.safe_steps // 2), self.steps or plan.most_steps)
+        outcome = train(
+            session,
+            network,
+            plan.epoch,
+            loss,
+            Schedule(steps, self.learning_rate or 5e-3, weight_decay=0.1, average=0.2),
+            validate=validate if len(origins) else None,
+            stage="Refitting on all rows" if first else "Training",
+            share=0.9 if first else 0.42,
+        )
+        validation = Backtest.run(network, windows, origins, checked) if len(origins) else None
+        return _Trained(network, windows, steps, outcome, validation)
+
+    def _predict(self, panel: Panel, *, iso: bool = False) -> pd.DataFrame:
+        lengths = _lengths(panel)
+        rows = panel.rows(lengths[:, None] + np.arange(self.horizon), iso=iso)
+        return rows.assign(**dict(zip(_COLUMNS, self._forecast(panel).reshape(3, -1), strict=True)))
+
+    def _forecast(self, panel: Panel) -> Floats:
+        """[3, series, horizon]"""
+        check_future(panel, self.horizon)
+        lengths = _lengths(panel)
+        windows = Windows(panel, self._recipe, lengths)
+        origins = windows.timeline.starts + lengths - 1
+        return with_interval(windows, origins, run_network(self.network, windows, origins), self.facts["widening"])
+
+    def _plot(self, panel: Panel, path: str | os.PathLike[str]) -> None:
+        from gatework.jobs.forecast.plot import draw  # matplotlib is slow to import
+
+        draw(panel, self._forecast(panel), self._backtest, self.level, path)
+
+
+def check_future(panel: Panel, horizon: int) -> None:
+    """Refuse to forecast without the future columns' values over the whole horizon."""
+    for series in panel.series:
+        ahead = series.future[len(series.target) :][:horizon]
+        for column, known in zip(panel.layout.future, (~np.isnan(ahead)).sum(axis=0), strict=True):
+            if known < horizon:
+                raise ValueError(
+                    f"the future column {quote(column)} is known for {known} of the {horizon} steps after the end of "
+                    f"{panel.name(series)}. Add rows for those steps that have it filled in and the target empty"
+                )
+
+
+def _lengths(panel: Panel) -> Integers:
+    return np.array([len(series.target) for series in panel.series])

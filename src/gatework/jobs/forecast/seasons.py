@@ -1,0 +1,104 @@
+"""Finding a series' cycles, and the profiles that say what each step of a cycle has looked like so far."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gatework.data.columns import Floats
+from gatework.jobs.forecast.timeline import Timeline
+
+
+class Profile(NamedTuple):
+    """A decaying mean, over earlier cycles, of the series less its level."""
+
+    period: float  # in steps; a year is not a whole number of days or weeks
+    decay: float  # from one cycle to the one before
+    group: int  # profiles of one group are rivals; the groups' choices add up
+    blur: int = 0  # also average over this many steps on each side
+    centred: bool = True  # measure the level around each step, which is cleaner, but known half a cycle later
+    less: int | None = None  # model what this earlier profile leaves over
+
+    @property
+    def lag(self) -> int:
+        return round(self.period)
+
+    @property
+    def reach(self) -> int:
+        """How many steps past an origin the profile is known without looking beyond that origin."""
+        return self.lag - self.blur - (self.lag // 2 if self.centred else 0)
+
+
+def plan_profiles(seasons: Sequence[int], year: float | None) -> list[Profile]:
+    profiles = []
+    long_year = year if year and year > 40 and round(year) in seasons else None
+    short = [season for season in seasons if not long_year or season != round(long_year)]
+    for period in short or ([long_year] if long_year else []):
+        profiles += [Profile(period, 0.05, 0, centred=False), Profile(period, 0.6, 0), Profile(period, 0.9, 0)]
+    if len(short) > 1:  # such as how today differs from the usual week
+        profiles += [Profile(short[0], decay, 1, centred=False, less=len(profiles) - 1) for decay in (0.3, 0.7)]
+    if long_year:  # few years are ever seen, so neighbouring steps make up the numbers
+        profiles += [Profile(long_year, 0.85, 2 if short else 0, blur=int(long_year // part)) for part in (50, 16)]
+    return profiles
+
+
+def compute_profiles(profiles: Sequence[Profile], timeline: Timeline, values: Floats) -> Floats:
+    """[rows, profiles], each row from earlier cycles only. NaN where there has been none."""
+    columns: list[Floats] = []
+    detrended: dict[tuple[int, bool, int | None], Floats] = {}
+    for profile in profiles:
+        lag, key = profile.lag, (profile.lag, profile.centred, profile.less)
+        if key not in detrended:
+            rest = values if profile.less is None else values - columns[profile.less]
+            aheads = {lag // 2, (lag - 1) // 2} if profile.centred else {0}
+            detrended[key] = rest - np.mean([timeline.mean(rest, lag, ahead, whole=True) for ahead in aheads], axis=0)
+        column = timeline.decayed(detrended[key], profile.decay, profile.period)
+        if profile.blur:
+            column = timeline.mean(column, 2 * profile.blur + 1, profile.blur)
+        columns.append(timeline.lagged(column, lag))
+    return np.stack(columns, axis=1) if columns else np.empty((len(values), 0))
+
+
+def choose_seasons(targets: Sequence[Floats], calendar: Sequence[int], length: int) -> list[int]:
+    """The calendar's cycles that series of this length show more than once, and one other if it is plain to see."""
+    seasons = [season for season in calendar if 1.5 * season <= length]
+    found = _strongest_cycle(targets, length // 4)
+    if found and not any(_is_multiple(found, season) or _is_multiple(season, found, 4) for season in calendar):
+        seasons.append(found)
+    return sorted(seasons)
+
+
+def _is_multiple(long: int, short: int, most: float = np.inf) -> bool:
+    times = round(long / short)
+    return 1 <= times <= most and abs(long - times * short) <= 0.1 * short
+
+
+def _strongest_cycle(targets: Sequence[Floats], longest: int) -> int | None:
+    """The highest clear peak of the autocorrelation: of the changes or, failing that, of the values less a line."""
+    usable = [target[-100_000:] for target in targets if len(target) >= 4 * longest][:200]
+    if longest < 3 or not usable:
+        return None
+    for prepare in (np.diff, _less_line):
+        curve = np.mean([_autocorrelation(prepare(target))[: longest + 2] for target in usable], axis=0)
+        lags = np.arange(2, longest + 1)
+        height, rise = curve[lags], (curve - np.minimum.accumulate(curve))[lags]
+        noise = 4 / np.sqrt(sum(map(len, usable)))
+        clear = (height > curve[lags - 1]) & (height >= curve[lags + 1]) & (height > max(0.4, noise)) & (rise > 0.5)
+        if clear.any():
+            return int(lags[clear & (height >= 0.9 * height[clear].max())][0])  # not one of its multiples
+    return None
+
+
+def _less_line(values: Floats) -> Floats:
+    steps = np.flatnonzero(~np.isnan(values))
+    if len(steps) < 2:
+        return values
+    return values - np.polyval(np.polyfit(steps, values[steps], 1), np.arange(len(values)))
+
+
+def _autocorrelation(values: Floats) -> Floats:
+    known = values[~np.isnan(values)]
+    if len(known) < 2 or not known.std():
+        return np.zeros(len(values))
+    power = np.abs(np.fft.rfft(np.nan_to_num((values - known.mean()) / known.std()), 2 * len(values))) ** 2
+    return np.fft.irfft(power)[: len(values)] / len(known)

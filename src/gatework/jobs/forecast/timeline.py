@@ -1,0 +1,59 @@
+"""Many series laid end to end, and running averages that skip missing values and never cross between series."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gatework.data.columns import Floats, Integers
+
+
+class Timeline:
+    def __init__(self, lengths: Sequence[int] | Integers) -> None:
+        self.lengths = np.asarray(lengths, np.int64)
+        self.starts = np.cumsum(self.lengths) - self.lengths
+        self.series = np.repeat(np.arange(len(self.lengths)), self.lengths)  # of each row
+        self.rows = np.arange(len(self.series))
+        self._first = self.starts[self.series]
+        self._last = self._first + self.lengths[self.series] - 1
+        self.steps = self.rows - self._first  # each row's place in its series
+
+    def join(self, parts: Sequence[Floats]) -> Floats:
+        """One array a series, end to end, each cut or padded with NaN to its length."""
+        joined = np.full((len(self.rows), *parts[0].shape[1:]), np.nan)
+        for part, start, length in zip(parts, self.starts, self.lengths, strict=True):
+            joined[start : start + min(length, len(part))] = part[:length]
+        return joined
+
+    def lagged(self, values: Floats, lag: int) -> Floats:
+        return np.where(self.steps >= lag, np.roll(values, lag), np.nan)
+
+    def mean(self, values: Floats, span: int, ahead: int = 0, *, whole: bool = False) -> Floats:
+        """The mean of the `span` steps that end `ahead` steps after each row.
+
+        At a series' start the span is cut short or, if it must be `whole`, moved forward.
+        """
+        low = np.clip(self.rows + ahead - span + 1, self._first, self._last)
+        high = np.minimum(low + span - 1 if whole else self.rows + ahead, self._last)
+        terms = _known_terms(values)
+        # One sum over all series would let a large series round away a small one.
+        sums = np.concatenate([part.cumsum(axis=1) for part in np.split(terms, self.starts[1:], axis=1)], axis=1)
+        return _ratio(sums.take(high, axis=1) - (sums - terms).take(low, axis=1))
+
+    def decayed(self, values: Floats, decay: float, period: float = 1) -> Floats:
+        """The mean of each row and those whole periods before it, the k-th back weighted by decay ** k."""
+        terms, longest = _known_terms(values), self.lengths.max()
+        while decay > 1e-9 and (lag := round(period)) < longest:  # each pass doubles how far back the sums reach
+            terms[:, lag:] += terms[:, :-lag] * (decay * (self.steps[lag:] >= lag))
+            decay, period = decay * decay, 2 * period
+        return _ratio(terms)
+
+
+def _known_terms(values: Floats) -> Floats:
+    """What each row adds to a mean's numerator and to its denominator."""
+    known = ~np.isnan(values)
+    return np.stack([np.where(known, values, 0.0), known])
+
+
+def _ratio(terms: Floats) -> Floats:
+    ratio: Floats = np.divide(terms[0], terms[1], out=np.full(terms.shape[1], np.nan), where=terms[1] > 0)
+    return ratio
