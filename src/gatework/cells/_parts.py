@@ -6,6 +6,8 @@ from gatework.graph import language as gw
 from gatework.graph.language import Value
 from gatework.graph.scope import Scope
 
+Activation = str | Callable[[Value], Value]
+
 _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "tanh": gw.tanh,
     "relu": gw.relu,
@@ -14,7 +16,7 @@ _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
 }
 
 
-def activate(activation: str | Callable[[Value], Value], v: Value) -> Value:
+def activate(activation: Activation, v: Value) -> Value:
     if callable(activation):
         return activation(v)
     if activation not in _ACTIVATIONS:

@@ -1,6 +1,6 @@
 """Cells whose one gate chooses between the old value and a candidate."""
 
-from gatework.cells._parts import activate, affine
+from gatework.cells._parts import Activation, activate, affine
 from gatework.graph import language as gw
 from gatework.graph.language import Value
 from gatework.graph.scope import Scope
@@ -8,7 +8,16 @@ from gatework.graph.trace import cell
 
 
 @cell
-def gru(p: Scope, x: Value, h: Value, *, reset_after: bool = True, layer_norm: bool = False) -> Value:
+def gru(
+    p: Scope,
+    x: Value,
+    h: Value,
+    *,
+    reset_after: bool = True,
+    layer_norm: bool = False,
+    gate_activation: Activation = "sigmoid",
+    activation: Activation = "tanh",
+) -> Value:
     """The gated recurrent unit (Cho et al. 2014).
 
         r, z = σ(W·[x; h] + b)
@@ -16,14 +25,15 @@ def gru(p: Scope, x: Value, h: Value, *, reset_after: bool = True, layer_norm: b
         n    = tanh(W_n·[x; r*h] + b_n)                     reset before it, as in the paper
         h'   = z*h + (1 - z)*n
 
-    With `layer_norm`, each W·v + b is LN(W·v).
+    With `layer_norm`, each W·v + b is LN(W·v). `gate_activation` replaces σ, and `activation` tanh.
     """
-    r = gw.sigmoid(affine(p, "r", x, h, layer_norm=layer_norm))
-    z = gw.sigmoid(affine(p, "z", x, h, layer_norm=layer_norm))
+    r = activate(gate_activation, affine(p, "r", x, h, layer_norm=layer_norm))
+    z = activate(gate_activation, affine(p, "z", x, h, layer_norm=layer_norm))
     if reset_after:
-        n = gw.tanh(affine(p, "n", x, layer_norm=layer_norm) + r * affine(p, "hn", h, layer_norm=layer_norm))
+        net = affine(p, "n", x, layer_norm=layer_norm) + r * affine(p, "hn", h, layer_norm=layer_norm)
     else:
-        n = gw.tanh(affine(p, "n", x, r * h, layer_norm=layer_norm))
+        net = affine(p, "n", x, r * h, layer_norm=layer_norm)
+    n = activate(activation, net)
     p.record(reset=r, update=z, candidate=n)
     return n + z * (h - n)
 

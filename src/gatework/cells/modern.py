@@ -1,6 +1,6 @@
 """The LSTM as it is used today, and its successor with exponential gates."""
 
-from gatework.cells._parts import affine, normalize
+from gatework.cells._parts import Activation, activate, affine, normalize
 from gatework.graph import language as gw
 from gatework.graph.language import Value
 from gatework.graph.scope import Scope
@@ -18,6 +18,9 @@ def lstm(
     coupled: bool = False,
     layer_norm: bool = False,
     proj_size: int = 0,
+    gate_activation: Activation = "sigmoid",
+    activation: Activation = "tanh",
+    state_activation: Activation = "tanh",
 ) -> tuple[Value, Value]:
     """The modern LSTM.
 
@@ -28,20 +31,21 @@ def lstm(
 
     `peephole` adds a weight times c to i and f, and times c' to o. `coupled` sets f = 1 - i. `layer_norm` makes each
     W·v + b LN(W·v), and h' = o * tanh(LN(c')). `proj_size` multiplies h' by a matrix, to that width (Sak et al. 2014).
+    `gate_activation` replaces σ, `activation` the tanh of g, and `state_activation` that of c'.
     """
     if proj_size:
         p.state(h, size=proj_size)
 
     def gate(name: str, c: Value) -> Value:
         net = affine(p, name, x, h, layer_norm=layer_norm)
-        return gw.sigmoid(net + p.vector(f"peep_{name}") * c if peephole else net)
+        return activate(gate_activation, net + p.vector(f"peep_{name}") * c if peephole else net)
 
     i = gate("i", c)
     f = 1 - i if coupled else gate("f", c)
-    g = gw.tanh(affine(p, "g", x, h, layer_norm=layer_norm))
+    g = activate(activation, affine(p, "g", x, h, layer_norm=layer_norm))
     c = f * c + i * g
     o = gate("o", c)
-    h = o * gw.tanh(normalize(p, "c", c) if layer_norm else c)
+    h = o * activate(state_activation, normalize(p, "c", c) if layer_norm else c)
     p.record(input=i, forget=f, candidate=g, output=o)
     return p.linear("projection", h, size=proj_size, bias=False) if proj_size else h, c
 

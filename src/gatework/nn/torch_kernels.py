@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from gatework import _backend
-from gatework.nn import recording
+from gatework.nn import onnx_export, recording
 from gatework.nn.batch import Batch
 from gatework.nn.scan import modes, operators
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 def is_suited(layer: "Stock", input: Tensor | PackedSequence, resets: object) -> bool:
     x = input.data if isinstance(input, PackedSequence) else input
     if not isinstance(x, Tensor) or (x.is_cpu and not torch.jit.is_tracing()):  # type: ignore[attr-defined, no-untyped-call]
+        return False
+    if onnx_export.is_exporting() and x is input:  # only torch's own kernels export a packed sequence
         return False
     is_plain = (
         not (layer._cell_options or layer.recurrent_dropout or layer.zoneout) and resets is None and x.numel() > 0

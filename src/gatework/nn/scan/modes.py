@@ -1,6 +1,7 @@
 """What torch is doing around a call. The private names that this takes are all here, and tests pin each."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -22,3 +23,14 @@ def is_batched(tensors: Iterable[Tensor | None]) -> bool:
 def is_observed(tensors: Iterable[Tensor | None]) -> bool:
     """Whether a dispatch mode or a subclass must see each operation: the tensors may not even have memory."""
     return torch._C._len_torch_dispatch_stack() > 0 or not _PLAIN.issuperset(map(type, tensors))
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Hide operations from jit.trace."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gatework import _backend
+from gatework.nn import onnx_export
 from gatework.nn.scan import gradient, modes, operators, reference
 from gatework.nn.scan.call import Scan, Tensors, check
 
@@ -20,10 +21,12 @@ def run(scan: Scan, tensors: Tensors) -> Sequence[Tensor]:
 
 
 def _route(scan: Scan, tensors: Tensors, plain: bool) -> Sequence[Tensor]:
+    x, is_exporting = tensors.inputs[0], onnx_export.is_exporting()
+    if x.is_cpu and not (plain or is_exporting or modes.is_transformed()):
+        return gradient.run(scan, tensors)
     check(scan, tensors)
-    x = tensors.inputs[0]
-    if x.is_cpu and not plain and not modes.is_transformed():
-        return gradient.run(scan, tensors, tensors.flat())
+    if is_exporting:
+        return onnx_export.run(scan, tensors)
     if scan.lengths is not None:
         scan = scan._replace(lengths=operators.checked_lengths(scan.lengths, x.shape[0]))
     return reference.run(scan, tensors)

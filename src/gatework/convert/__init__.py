@@ -1,0 +1,1 @@
+"""ONNX, Keras and native objects, in and out."""
