@@ -42,13 +42,14 @@ class Header(NamedTuple):
 
 
 class Call(NamedTuple):
-    """What changes from call to call. All but `pad` are addresses."""
+    """What changes from call to call."""
 
     workspace: Any  # begins with a zeroed cache line for each team's barrier and one for all, if there are threads
     ends: Any  # 0, or [batch + 1] running totals of the lengths, in slot order: within a group, the longest first
     order: Any  # 0, or [batch]: each slot's place on the batch axis
     pad: Any  # 1 to zero the outputs past each row's length
     relax: Any  # a function that a waiting thread calls to let others run
+    accumulate: Any = 0  # 1 to add to the gradients that are there
 
 
 class Strided(NamedTuple):
@@ -72,10 +73,8 @@ class Arguments:
     def __init__(self, layout: Layout, words: Pointer) -> None:
         self.layout, self._words, self._next = layout, words, 0
         self.header = Header(*(self._integer() for _ in Header._fields))
-        real = words.code.real
-        self.call = Call(
-            self._pointer(real), self._pointer("i64"), self._pointer("i64"), self._integer(), self._pointer("i8")
-        )
+        tables = self._pointer(words.code.real), self._pointer("i64"), self._pointer("i64")
+        self.call = Call(*tables, self._integer(), self._pointer("i8"), self._integer())
         self.lags = [self._integer() for _ in range(layout.axes)]
         self._directions = words + self._next
 

@@ -41,8 +41,9 @@ def run_pass(code: Function, layout: Layout, words: Pointer, thread: Value, thre
             arguments.select(direction)
             with code.when(header.weights.equals(PACK)):
                 _pack(code, arguments, everyone)
-            for name, size in layout.gradient_sizes.items():
-                code.invoke(_clear, (), *share(size, thread, threads), arguments.gradients[name])
+            with code.when(arguments.call.accumulate.equals(0)):
+                for name, size in layout.gradient_sizes.items():
+                    code.invoke(_clear, (), *share(size, thread, threads), arguments.gradients[name])
         if layout.gradient_sizes:
             private = header.directions * (header.teams - 1) * layout.gradients_size
             code.invoke(_clear, (), *share(private, thread, threads), workspace + header.gradients_start)

@@ -7,9 +7,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gatework.cpu.kernel import Kernel
-from gatework.cpu.plan import Plan, seat_rows
-
 Table = NDArray[np.int64]
 
 
@@ -21,25 +18,12 @@ class Extent(NamedTuple):
     positions: tuple[Table, ...] = ()  # one for all directions, or one for each
     lags: tuple[int, ...] = ()
 
-    def direction(self, index: int) -> tuple[int, int]:
-        """A direction's `reverse` and `positions` words."""
-        if not self.positions:
-            return index, 0
-        return 0 if self.lags else index, self.positions[index % len(self.positions)].ctypes.data
-
     def between(self, start: int, stop: int) -> "Extent":
         """Some of the steps, in the same arrays."""
         stop = min(stop, self.steps)
         lengths = None if self.lengths is None else np.clip(self.lengths - start, 0, stop - start)
         positions = self.positions[0][start:stop] if self.positions else np.arange(start, stop, dtype=np.int64)
         return Extent(stop - start, self.batch, lengths, self.pad, (positions,))
-
-    def run(self, kernel: Kernel, plan: Plan, words: list[int]) -> None:
-        if self.lengths is None:
-            kernel(plan, words)
-        else:
-            ends, order = seat_rows(self.lengths, plan.header.groups)
-            kernel(plan, words, ends.ctypes.data, order.ctypes.data, self.pad)
 
 
 def check_lengths(lengths: Table, steps: int) -> None:
@@ -62,7 +46,8 @@ def padded(steps: int, batch: int, lengths: Table) -> Extent:
 
 def packed(rows: int, batch_sizes: Table) -> Extent:
     """Each step's rows follow the last step's, longest sequence first."""
-    if batch_sizes.ndim != 1 or batch_sizes.sum() != rows or np.any(np.diff(batch_sizes, prepend=rows, append=0) > 0):
+    sizes = batch_sizes.ndim == 1 and batch_sizes.dtype == np.int64 and batch_sizes.min(initial=0) >= 0
+    if not (sizes and batch_sizes.max(initial=0) <= rows == batch_sizes.sum() and (batch_sizes[1:] <= batch_sizes[:-1]).all()):
         raise ValueError(f"a packed sequence's batch_sizes must never grow, and must add up to its {rows} rows")
     batch = int(batch_sizes[0]) if batch_sizes.size else 0
     lengths = np.searchsorted(-batch_sizes, -np.arange(batch)).astype(np.int64)

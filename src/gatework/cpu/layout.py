@@ -18,7 +18,7 @@ from gatework.cpu.products import Packing
 from gatework.cpu.target import Target
 from gatework.graph.node import Node
 from gatework.graph.program import Program
-from gatework.graph.stages import Loop, Products, schedule
+from gatework.graph.stages import DURING, Loop, Products, schedule
 
 LINE = 64  # bytes
 TABLE_COLUMNS = 4  # of a team's row table, in words; see `time_loop`
@@ -56,12 +56,14 @@ class Layout:
         self.packings = {group: self._packing(group, target) for group in self.products}
         *starts, self.packed_size = accumulate((round_up(p.size, self.line) for p in self.packings.values()), initial=0)
         self.packed_starts = dict(zip(self.packings, starts, strict=True))
+        stepwise = [group for stage in self.schedule.phases[DURING] for group in stage.products]
+        self.longest_product = max(stepwise, key=lambda group: self.packings[group].size, default=None)
         self.can_skip_packing = not any(
             block.transposed for group in self.products for result in group.results for block in result.attribute
         )
 
-        has_gradients = bool(program.outers or program.totals)
-        self.gradient_sizes = {name: math.prod(shape) for name, shape in program.parameters.items() if has_gradients}
+        shapes = program.parameters if program.gives_gradients else {}
+        self.gradient_sizes = {name: math.prod(shape) for name, shape in shapes.items()}
         *starts, self.gradients_size = accumulate(
             (round_up(n, self.line) for n in self.gradient_sizes.values()), initial=0
         )

@@ -25,7 +25,8 @@ def _aligned(size: int) -> Bytes:
 
 
 def _give_back(buffer: Bytes) -> None:
-    _idle[id(buffer)] = buffer
+    if buffer.size <= POOL_BYTES:
+        _idle[id(buffer)] = buffer
     for key in list(_idle):  # the longest idle first
         if sum(idle.size for idle in list(_idle.values())) <= POOL_BYTES:
             break

@@ -16,6 +16,7 @@ from gatework.cpu.target import Target
 
 _CHAINS = 8  # multiply-adds that must be independent to hide their latency
 _UNROLL = 2
+_LEVEL = 2
 
 
 class Tile(NamedTuple):
@@ -111,6 +112,7 @@ class Shape(NamedTuple):
     result_stride: int
     accumulate: bool
     sequential: bool  # the next step waits for it, so latency counts for more than a fixed order of summing
+    fetch: int  # elements to prefetch for each row of each panel
 
 
 def multiply(
@@ -120,43 +122,51 @@ def multiply(
     first: Value,
     last: Value,
     backwards: Value,
+    soon: Pointer,
     packed: Pointer,
     result: Pointer,
     *operands: Pointer,
 ) -> None:
     """result (+)= operands · weights, for the panels from `first` to `last`.
 
-    Going `backwards` on every other step finds the panels that were used last still in the cache.
+    Going `backwards` on every other step finds the panels that were used last still in the cache. Products
+    leave the memory bus idle and loops wait on it, so the tiles meanwhile fetch what is needed `soon`.
     """
     packing, most = shape.packing, largest_tile(code.module.target).rows
+    tiles = (rows + most - 1) // most
+    short, taller = Variable(code, rows), Variable(code, 0)  # tiles are as even as can be: this many have a row more
+    with code.when(tiles > 1):
+        short.value, taller.value = rows // tiles, rows % tiles
+    fetched = Variable(code, first * rows * shape.fetch)
     with code.loop(first, last) as turn:
         panel = backwards.equals(0).choose(turn, first + last - 1 - turn)
         weights, columns = packed + panel * packing.panel_size, result + panel * (packing.panel * code.lanes)
         vectors = (packing.vectors - panel * packing.panel).at_most(packing.panel)
-        done = Variable(code, 0)
-        with code.repeat_while(lambda: done.value < rows):
-            row = done.value
-            left = rows - row
-            height = (left < 2 * most - 2).choose(
-                (left <= most).choose(left, (left + 1) >> 1), most
-            )  # no thin last tile
+        with code.loop(0, tiles) as index:
+            row, height = index * short.value + index.at_most(taller.value), short.value + (index < taller.value).choose(1, 0)
             inputs = [start + row * stride for start, stride in zip(operands, shape.operand_strides, strict=True)]
-            output = columns + row * shape.result_stride
+            pointers = soon + fetched.value, weights, columns + row * shape.result_stride, *inputs
             for width in sorted({packing.panel, packing.vectors % packing.panel} - {0}):
-                for tall in range(most, 0, -1):
-                    with code.when(height.equals(tall) & vectors.equals(width)):
-                        code.invoke(_tile, (shape, Tile(tall, width)), weights, output, *inputs)
-            done.value = row + height
+                with code.when(vectors.equals(width)):
+                    for tall in range(most, 0, -1):
+                        with code.when(height.equals(tall)):
+                            code.invoke(_tile, (shape, Tile(tall, width)), *pointers)
+            fetched.value += height * shape.fetch
 
 
-def _tile(code: Function, shape: Shape, tile: Tile, weights: Pointer, output: Pointer, *inputs: Pointer) -> None:
+def _tile(
+    code: Function, shape: Shape, tile: Tile, soon: Pointer, weights: Pointer, output: Pointer, *inputs: Pointer
+) -> None:
     result, stride = Matrix(output, shape.result_stride), shape.packing.panel * code.lanes
     copies = -(-_CHAINS // (tile.rows * tile.vectors)) if shape.sequential else 1
     sums = _Sums(code, tile, copies, result if shape.accumulate else None)
+    pace = -(-tile.rows * shape.fetch // sum(shape.packing.depths))  # elements fetched for each unit of depth
     for start, row_stride, depth in zip(inputs, shape.operand_strides, shape.packing.depths, strict=True):
         for unit, count in code.spans(depth, round_up(_UNROLL, copies)):
+            for offset in range(0, count * pace, 64 // code.module.itemsize)[:count]:
+                (soon + unit * pace + offset).prefetch(level=_LEVEL)
             sums.add(count, Matrix(start + unit, row_stride).at, Matrix(weights + unit * stride, stride))
-        weights += depth * stride
+        weights, soon = weights + depth * stride, soon + depth * pace
     for row, vector, value in sums.totals():
         result.at(row, vector * code.lanes).store(value)
 

@@ -74,7 +74,10 @@ def find_outline(sample: Sequence[Sequence[object]], header: bool, wanted: str |
 
 
 def cut_table(body: pd.DataFrame, sample: Sequence[Sequence[object]], outline: Outline) -> pd.DataFrame:
-    """Name the columns of `body`, which holds the rows from `outline.body` on, and drop all that is not data."""
+    """Name the columns of `body`, which holds the rows from `outline.body` on, and drop all that is not data.
+
+    The rows that look like a footer stay, counted in `attrs["footer"]`, for `drop_footer`.
+    """
     notes = []
     above = [row for i, row in enumerate(sample[: outline.body]) if i != outline.header and any(_folded(row))]
     if above:
@@ -102,12 +105,15 @@ def cut_table(body: pd.DataFrame, sample: Sequence[Sequence[object]], outline: O
     end = len(body)
     while end > max(1, len(body) - MAX_FOOTER_ROWS) and _is_footer(body, end - 1, outline.typed):
         end -= 1
-    if end < len(body):
-        footer = _show(body.iloc[end].tolist())
-        notes.append(f"Left out {count(len(body) - end, 'row')} below the data, starting with {footer}.")
-    table = body.iloc[:end, kept].set_axis([names[j] or f"column {j + 1}" for j in kept], axis="columns")
-    table.attrs["notes"] = notes
+    table = body.iloc[:, kept].set_axis([names[j] or f"column {j + 1}" for j in kept], axis="columns")
+    table.attrs.update(notes=notes, footer=len(body) - end)
     return table
+
+
+def drop_footer(table: pd.DataFrame, rows: int) -> pd.DataFrame:
+    footer = _show(table.iloc[-rows].dropna().tolist())
+    table.attrs["notes"].append(f"Left out {count(rows, 'row')} below the data, starting with {footer}.")
+    return table.iloc[:-rows]
 
 
 def _is_footer(body: pd.DataFrame, position: int, typed: tuple[int, ...]) -> bool:

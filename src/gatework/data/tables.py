@@ -14,20 +14,22 @@ import pyarrow as pa
 
 from gatework.data.columns import fold, listing, quote
 from gatework.data.delimited import read_delimited
-from gatework.data.outline import SAMPLE_ROWS, cut_table, find_outline
+from gatework.data.outline import SAMPLE_ROWS, cut_table, drop_footer, find_outline
 
 MAX_TEXT_BYTES = 1 << 30  # unpacked
 MAX_WORKBOOK_BYTES = 1 << 28  # unpacked
 MAX_CELLS = 100_000_000  # of a sheet or a Parquet file
 
 
-def read_table(path: str | os.PathLike[str], *, header: bool = True, wanted: str | None = None) -> pd.DataFrame:
+def read_table(
+    path: str | os.PathLike[str], *, header: bool = True, wanted: str | None = None, footer: bool = True
+) -> pd.DataFrame:
     """Read the table in a file, without the titles, footers and empty rows around it.
 
     Cells of a text file stay text, so that an id such as "007" or "NA" survives. The index holds the rows' numbers as
     a spreadsheet shows them, and `attrs["notes"]` says what was left out. Columns without a name, as all are when
     `header` is false, are called "column 1" and so on. `wanted` names a column that the caller needs, which settles
-    any doubt over the sheet or the header's row.
+    any doubt over the sheet or the header's row. Without `footer`, the last rows are data whatever they hold.
     """
     path = Path(path)
     suffix = path.suffix.lower()
@@ -44,7 +46,13 @@ def read_table(path: str | os.PathLike[str], *, header: bool = True, wanted: str
             raise ValueError("it has no rows of data")
     except (ValueError, OSError, EOFError, csv.Error, zlib.error, zipfile.BadZipFile, pa.ArrowException) as error:
         raise ValueError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
-    return table
+    rows = table.attrs.pop("footer", 0)
+    return drop_footer(table, rows) if footer and rows else table
+
+
+def is_table_file(path: Path) -> bool:
+    """Whether the file's name says that it is a table, where it might otherwise be lines of text."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix in (".csv", ".xlsx", ".xlsm", ".xls", ".parquet", ".pq")
 
 
 def find_column(frame: pd.DataFrame, name: Hashable) -> Hashable:

@@ -27,6 +27,7 @@ class Program:
     outers: tuple[Outer, ...] = ()
     totals: tuple[Total, ...] = ()
     is_backward: bool = False
+    gives_gradients: bool = False  # of all the parameters; those that no sum reaches get zeros
 
     @property
     def summands(self) -> list[Node]:
@@ -77,6 +78,7 @@ def training(graph: Graph, inputs: Iterable[int], *, parameters: bool = True) ->
         outers=tuple(gradients.outers),
         totals=tuple(gradients.totals),
         is_backward=True,
+        gives_gradients=parameters,
     ).rewritten(_simplified)
     forward = inference(graph)
     saves = _choose_saves(forward, backward)

@@ -28,6 +28,11 @@ def widened(tensors: Tensors, dtype: torch.dtype) -> Tensors:
     return Tensors(*([widen(tensor) for tensor in group] for group in tensors))
 
 
+def is_ready(x: Tensor, weight: Tensor) -> bool:
+    """The usual case, told quickly: nothing needs converting."""
+    return x.dtype is weight.dtype and x.dtype in COMPILED and x.is_cpu and not torch.is_autocast_enabled("cpu")
+
+
 def needs_widening(weight: Tensor) -> bool:
     return weight.dtype not in COMPILED or _is_autocast(weight)
 

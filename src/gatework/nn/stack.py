@@ -84,8 +84,7 @@ class Stack(torch.nn.Module):
             time = 1 if self.batch_first and input.dim() == 2 else 0
             y, hx = self(input.unsqueeze(time), hx, resets=None if flags is None else flags.unsqueeze(time))
             return y.squeeze(time), hx
-        states = self._states(input, hx, (input.shape[0],))
-        y, finals = self._run(input, states, None if flags is None else flags[None, :, None], routing.run)
+        y, finals = self._run(input, self._states(input, hx, (input.shape[0],)), flags, routing.run)
         return y, _bare(finals)
 
     def record(
@@ -140,32 +139,27 @@ class Stack(torch.nn.Module):
         run: Callable[[Scan, Tensors], Sequence[Tensor]],
     ) -> tuple[Tensor, Sequence[Tensor]]:
         """All layers, over a batch of sequences or the rows of one step."""
-        batch = source if isinstance(source, Batch) else None
-        x = source.x if isinstance(source, Batch) else source
-        directions, layers = 2 if self.bidirectional else 1, self.num_layers
-        weights = [self._weights(layer) for layer in range(layers)]
-        model = weights[0][0] if weights[0] else x
-        dtype, widen = precision.working_type(x, model), precision.needs_widening(model)
-        x = x.to(dtype) if widen else x
+        batch, x = (source, source.x) if isinstance(source, Batch) else (None, source)
+        directions, layers, training = 2 if self.bidirectional else 1, self.num_layers, self.training
+        weights = self._weights(0)
+        model = weights[0] if weights else x
+        widen = not precision.is_ready(x, model)
+        if widen:
+            x = x.to(precision.working_type(x, model))
         finals = []
         for layer in range(layers):
-            if layer and self.dropout and self.training:
-                x = torch.nn.functional.dropout(x, self.dropout)
-            variant, inputs = self._variants[layer][int(self.training)][int(resets is not None)], [x]
-            if variant.keys and batch is None:
-                inputs += [key[:, 0] for key in variant.draw_keys(x, 1, 1, x.shape[0])]
-            elif variant.keys and batch is not None:
-                inputs += [batch.arranged(key) for key in variant.draw_keys(x, directions, batch.steps, batch.size)]
-            if resets is not None:
-                inputs.append((resets if batch is None else batch.arranged(resets)).to(dtype))
+            if layer:
+                weights, x = self._weights(layer), torch.nn.functional.dropout(x, self.dropout, training)
+            variant = self._variants[layer][1 if training else 0][0 if resets is None else 1]
+            inputs = [x, *variant.extra_inputs(x, batch, directions, resets)] if variant.keys or resets is not None else [x]
             own = states if layers == 1 else [state[layer * directions : (layer + 1) * directions] for state in states]
-            tensors = Tensors(inputs, own, weights[layer])
+            tensors = Tensors(inputs, own, weights)
             if batch is None:
                 scan = Scan(variant.text)
             else:
                 sizes = None if batch.packed is None else batch.packed.batch_sizes
                 scan = Scan(variant.text, directions, batch.lengths, sizes, (), self.recompute)
-            x, *final = run(scan, precision.widened(tensors, dtype) if widen else tensors)
+            x, *final = run(scan, precision.widened(tensors, x.dtype) if widen else tensors)
             finals.append(final)
         joined = finals[0] if layers == 1 else [torch.cat(parts) for parts in zip(*finals, strict=True)]
         return (x.to(model.dtype), [state.to(model.dtype) for state in joined]) if widen else (x, joined)

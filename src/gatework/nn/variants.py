@@ -10,6 +10,7 @@ from gatework.graph.graph import SEQUENCE_KEY, STEP_KEY, Graph
 from gatework.graph.scope import probability
 from gatework.graph.serialize import to_json
 from gatework.graph.trace import Traced
+from gatework.nn.batch import Batch
 
 
 class Variant(NamedTuple):
@@ -27,6 +28,14 @@ class Variant(NamedTuple):
         shapes = [(directions, steps if per_step else 1, batch, 1) for per_step in self.keys]
         keys = [torch.randint(masks.KEYS, shape, device=x.device).to(x.dtype) for shape in shapes]
         return [key.expand(directions, steps, batch, 1) for key in keys]
+
+    def extra_inputs(self, x: Tensor, batch: Batch | None, directions: int, resets: Tensor | None) -> list[Tensor]:
+        """What the graph reads besides `x`, which is `batch`'s, or else one step's rows."""
+        if batch is None:
+            extras = [key[:, 0] for key in self.draw_keys(x, 1, 1, x.shape[0])]
+            return extras if resets is None else [*extras, resets[None, :, None].to(x.dtype)]
+        extras = self.draw_keys(x, directions, batch.steps, batch.size)
+        return [batch.arranged(extra) for extra in (extras if resets is None else [*extras, resets.to(x.dtype)])]
 
 
 def regularised(traced: Traced, recurrent_dropout: float, zoneout: float, *, training: bool) -> Graph:

@@ -37,6 +37,15 @@ def layer_norm(width: int, epsilon: float, gain: Array | None = None, bias: Arra
     return step_of("layer_norm", normalised, width, weights)
 
 
+def parametric_relu(width: int, slopes: Array) -> Step:
+    """`slopes` holds one for each unit, or one for all."""
+
+    def rectified(p: Scope, x: Value) -> Value:
+        return gw.where(x > 0, x, p.vector("slopes", len(slopes)) * x)
+
+    return step_of("parametric_relu", rectified, width, {"slopes": slopes})
+
+
 def activation(name: str, width: int, **options: Any) -> Step:
     """One of `ACTIVATIONS`, with its options."""
     return step_of(name, lambda _, x: ACTIVATIONS[name](x, **options), width, {})

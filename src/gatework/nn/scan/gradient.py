@@ -1,6 +1,7 @@
 """The kernels in torch's autograd."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,9 +14,9 @@ from gatework.nn.scan.call import Scan, Tensors, check, split
 
 class _Scan(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Scan, Tensors, Wanted], *flat: Tensor) -> tuple[Tensor, ...]:
-        scan, tensors, wanted = call
-        results, tape = (operators if modes.is_observed(flat) else compiled).forward(scan, tensors, wanted)
+    def forward(ctx: Any, call: tuple[Any, Scan, Tensors, Wanted], *flat: Tensor) -> tuple[Tensor, ...]:
+        kernels, scan, tensors, wanted = call
+        results, tape = kernels.forward(scan, tensors, wanted)
         ctx.call = scan, wanted, len(tensors.inputs), len(tensors.states)
         ctx.save_for_backward(tape, *flat)  # so the tape goes back to its pool exactly when the graph lets go of it
         ctx.set_materialize_grads(False)
@@ -28,7 +29,6 @@ class _Scan(torch.autograd.Function):
         tensors = split(flat, inputs, states)
         if torch.is_grad_enabled() or modes.is_transformed() or modes.is_batched(given):
             return None, *_through_reference(scan, tensors, ctx.needs_input_grad[1:], given)
-        check(scan, tensors)  # an assignment to `.data` may have changed them since
         found = (operators if modes.is_observed([*flat, *given]) else compiled).backward(
             scan, tensors, wanted, tape, given
         )
@@ -39,15 +39,29 @@ class _Scan(torch.autograd.Function):
         return None, *for_inputs, *found[len(wanted.inputs) :], *unwanted
 
 
-def run(scan: Scan, tensors: Tensors, flat: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The scan on the kernels, with a gradient if any of `flat`, which are its tensors, needs one."""
+# `Function.apply` first looks out for torch.func, which never gets this far, and that costs as much as a small step.
+_apply = super(torch.autograd.Function, _Scan).apply  # type: ignore[misc]
+
+
+def run(scan: Scan, tensors: Tensors) -> Sequence[Tensor]:
+    """The scan on the kernels, with a gradient if any of its tensors needs one."""
+    inputs, states, parameters = tensors
+    flat = [*inputs, *states, *parameters]
+    kernels: Any = compiled
+    if modes.is_observed(flat):
+        check(scan, tensors)
+        kernels = operators
     if torch.is_grad_enabled():
         needs = [tensor.requires_grad for tensor in flat]
         if True in needs:
-            inputs = tuple([index for index in range(len(tensors.inputs)) if needs[index]])
-            wanted = Wanted(inputs, True in needs[len(flat) - len(tensors.parameters) :])
-            return _Scan.apply((scan, tensors, wanted), *flat)  # type: ignore[no-any-return, no-untyped-call]
-    return (operators if modes.is_observed(flat) else compiled).forward(scan, tensors, None)[0]
+            wanted = _wanted(tuple(needs[: len(inputs)]), True in needs[len(inputs) + len(states) :])
+            return _apply((kernels, scan, tensors, wanted), *flat)  # type: ignore[no-any-return]
+    return kernels.forward(scan, tensors, None)[0]
+
+
+@cache
+def _wanted(inputs: tuple[bool, ...], parameters: bool) -> Wanted:
+    return Wanted(tuple(index for index, is_needed in enumerate(inputs) if is_needed), parameters)
 
 
 def _through_reference(

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from gatework.cpu import extent
 from gatework.cpu.passes import Wanted, passes_for
-from gatework.nn.scan import compiled
-from gatework.nn.scan.call import MismatchError, Scan, Tensors, check, signature
+from gatework.nn.scan import compiled, prepared
+from gatework.nn.scan.call import Scan, Tensors
 
 SCAN = "str graph, int directions, Tensor? lengths, Tensor? batch_sizes, SymInt[] grid, bool recompute"
 TENSORS = "Tensor[] inputs, Tensor[] states, Tensor[] parameters"
@@ -40,37 +40,28 @@ def checked_lengths(lengths: Tensor, steps: int) -> Tensor:
     return torch.ops.gatework.checked_lengths(lengths, steps)  # type: ignore[no-any-return]
 
 
-def _check(scan: Scan, tensors: Tensors) -> None:
-    check(scan, tensors)
-    if tensors.inputs[0].dtype not in (torch.float32, torch.float64):
-        raise MismatchError(f"the kernels take float32 and float64, not {tensors.inputs[0].dtype}")
-
-
 def _forward(*arguments: Any) -> list[Tensor]:
     scan, tensors, (saves, inputs, parameters) = unpack(arguments)
-    _check(scan, tensors)
     results, tape = compiled.forward(scan, tensors, Wanted(tuple(inputs), parameters) if saves else None)
     return results if tape is None else [*results, tape]
 
 
 def _forward_shapes(*arguments: Any) -> list[Tensor]:
     scan, tensors, (saves, inputs, parameters) = unpack(arguments)
-    x, widths = tensors.inputs[0], signature(scan.text)
+    x = tensors.inputs[0]
     if tensors.states or scan.batch_sizes is None:
         batch = (tensors.states[0] if tensors.states else x).shape[-2]
     else:
         batch = torch.library.get_ctx().new_dynamic_size()
-    results = [x.new_empty((*x.shape[:-1], scan.directions * width)) for width in widths.outputs]
-    results += [x.new_empty((scan.directions, batch, width)) for width in widths.states]
+    results = [x.new_empty(shape) for shape in prepared.result_shapes(scan, x, batch)]
     if saves:
         passes = passes_for(scan.text, x.element_size(), Wanted(tuple(inputs), parameters))
-        results.append(x.new_empty(compiled.tape_size(scan, passes, x, batch), dtype=torch.uint8))
+        results.append(x.new_empty(prepared.tape_size(scan, passes, x, batch), dtype=torch.uint8))
     return results
 
 
 def _backward(*arguments: Any) -> list[Tensor]:
     scan, tensors, (inputs, parameters, tape, given) = unpack(arguments)
-    _check(scan, tensors)
     return compiled.backward(scan, tensors, Wanted(tuple(inputs), parameters), tape, given)
 
 

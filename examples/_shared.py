@@ -1,0 +1,49 @@
+"""What the examples of grids have in common: their options, the digits, and a training loop."""
+
+import argparse
+
+import numpy as np
+import torch
+
+
+def options(description, steps, *, digits=True):
+    parser = argparse.ArgumentParser(description=description)
+    if digits:
+        parser.add_argument("data", help="a CSV of digits: on each row, 784 pixels from 0 to 255 and then the label")
+    parser.add_argument("--steps", type=int, default=steps, help="training steps (default: %(default)s)")
+    parser.add_argument("--quick", dest="steps", action="store_const", const=5, help="only see that it runs")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    torch.manual_seed(arguments.seed)
+    return arguments
+
+
+def read_digits(path):
+    """Images of [n, 1, 28, 28] with their labels: four in five to train on, and every fifth held out."""
+    rows = torch.from_numpy(np.loadtxt(path, delimiter=",", dtype=np.float32))
+    images, labels = rows[:, :-1].reshape(-1, 1, 28, 28) / 255, rows[:, -1].long()
+    held_out = torch.arange(len(rows)) % 5 == 4
+    return (images[~held_out], labels[~held_out]), (images[held_out], labels[held_out])
+
+
+def shifted(images):
+    """All moved by up to two pixels each way, within the blank margin that the digits have."""
+    return images.roll(torch.randint(-2, 3, (2,)).tolist(), (-2, -1))
+
+
+def train(model, loss, steps, learning_rate):
+    """Adam on `loss()`, which draws its own batch. The rate warms up over a tenth of the steps, then falls to zero."""
+    optimiser = torch.optim.Adam(model.parameters(), learning_rate, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda n: min(10 * (n + 1) / steps, 1 - n / steps))
+    for _ in range(steps):
+        optimiser.zero_grad()
+        loss().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        optimiser.step()
+        schedule.step()
+    model.eval()
+
+
+@torch.no_grad()
+def accuracy(model, inputs, labels):
+    return (torch.cat([model(part).argmax(-1) for part in inputs.split(250)]) == labels).float().mean().item()

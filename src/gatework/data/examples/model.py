@@ -1,0 +1,52 @@
+"""What every reader of examples is told, and what it gives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+Label = str | int | float
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What a user, or a trained model, says of a table's columns. The rest is found from the table."""
+
+    label: str | None = None
+    text: str | None = None
+    ids: Sequence[str] = ()
+    time: Sequence[str] = ()
+    channels: Sequence[str] = ()
+    missing: Sequence[str | float] = ()
+    decimal: str | None = None
+    date_format: str | None = None
+    form: Literal["text", "long", "wide"] | None = None  # a row is a text, a step of a series, or a whole series
+    separator: str = "\t"  # what tells a table in a .txt file from plain lines
+    classes: Sequence[Label] = ()  # a trained model's
+
+    def __post_init__(self) -> None:
+        for name in ("ids", "time", "channels", "missing"):
+            value = getattr(self, name)
+            object.__setattr__(self, name, [value] if np.isscalar(value) else list(value))
+
+
+@dataclass(frozen=True)
+class Examples:
+    inputs: list[Any]  # all texts, or all arrays of [steps, channels] with NaN where a value is missing
+    labels: list[Label] | None
+    roles: Roles  # as they were resolved
+    keys: pd.DataFrame | None = None  # the columns that tell the user which example is which
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def are_texts(self) -> bool:
+        return isinstance(self.inputs[0], str)
+
+
+def spelling(label: object) -> str:
+    """A label as a file would hold it. Spreadsheets and pandas write 1 as 1.0 when it suits them."""
+    text = str(label).strip()
+    whole, point, fraction = text.partition(".")
+    return whole if point and whole.lstrip("-").isdigit() and fraction == "0" else text

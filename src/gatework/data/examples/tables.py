@@ -1,0 +1,108 @@
+"""Examples from a table whose rows are texts, steps of series, or whole series."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from gatework.data.columns import Column, Floats, Integers, as_text, count, first, listing, quote
+from gatework.data.dates import NO_TIME
+from gatework.data.examples.model import Examples, Roles, spelling
+from gatework.data.examples.roles import is_unnamed, resolve
+from gatework.data.layout import Layout
+from gatework.data.numbers import to_numbers
+from gatework.data.times import read_times
+
+
+def from_table(table: pd.DataFrame, given: Roles, labelled: bool) -> Examples:
+    notes = list(table.attrs.get("notes", []))
+    table = table.rename(columns=str)
+    if table.empty:
+        raise ValueError("The table has no rows.")
+    roles = resolve(table, given, labelled)
+    if roles.form == "long":
+        inputs, keys, labels = _long(table, roles, labelled, notes)
+    else:
+        labels = _labels(table[roles.label]) if labelled else None
+        if roles.text is not None:
+            notes.append(f"The text is in {quote(roles.text)}.")
+            inputs, keys = as_text(table[roles.text]).tolist(), table[[roles.text]].set_axis(["text"], axis="columns")
+        else:
+            notes.append("Each row is a series. If it is one step, name the column that tells series apart with --id.")
+            inputs, keys = list(_values(table, roles, notes)[:, :, None]), None
+    if labels is None:
+        return Examples(inputs, None, roles, keys, notes)
+
+    notes.append(f"The label is in {quote(roles.label)}.")
+    if (unlabelled := (labels == "").to_numpy(bool)).any():
+        row = labels.index[unlabelled.argmax()]
+        notes.append(f"Left out {count(unlabelled.sum(), 'example')} without a label, the first in row {row}.")
+    if is_unnamed(roles.text) and given.text is None and given.label is None:
+        roles = replace(roles, text=None, label=None)  # the next file may have them the other way round
+    kept = np.flatnonzero(~unlabelled)
+    return Examples([inputs[i] for i in kept], labels.iloc[kept].tolist(), roles, None, notes)
+
+
+def _labels(column: Column) -> Column:
+    """Numbers in a DataFrame stay numbers. Empty where there is no label."""
+    if column.dtype.kind in "biu":
+        return column.astype(object).fillna("")
+    text = as_text(column)
+    return text.map({cell: spelling(cell) for cell in text.unique()})
+
+
+def _values(table: pd.DataFrame, roles: Roles, notes: list[str]) -> Floats:
+    read = [to_numbers(table[name], missing=roles.missing, decimal=roles.decimal) for name in roles.channels]
+    remarks = [note for _, column_notes in read for note in column_notes]
+    notes += remarks if len(remarks) <= 4 else [*remarks[:3], f"There are {len(remarks) - 3:,} more such notes."]
+    return np.stack([values for values, _ in read], axis=1)
+
+
+def _long(
+    table: pd.DataFrame, roles: Roles, labelled: bool, notes: list[str]
+) -> tuple[list[Floats], pd.DataFrame, "Column | None"]:
+    """The series in the order in which they first appear, their ids and their labels."""
+    ids = [as_text(table[name]) for name in roles.ids]
+    for column in ids:
+        if (empty := (column == "").to_numpy(bool)).any():
+            raise ValueError(f"Row {column.index[empty.argmax()]} has no {quote(column.name)}. Fill it in or delete it.")
+    series = pd.MultiIndex.from_arrays(ids).factorize()[0]
+    order = _in_time(table, roles, series)
+    starts = np.flatnonzero(np.diff(series[order], prepend=-1))
+    timing = "in the order of the rows" if list(roles.time) in ([], ["none"]) else f"by {listing(roles.time)}"
+    notes.append(f"Series are told apart by {listing(roles.ids)} and run {timing}.")
+    notes.append(f"The channels are {listing(roles.channels, 12)}.")
+    if unused := [n for n in table.columns if n not in (roles.label, *roles.ids, *roles.time, *roles.channels)]:
+        notes.append(f"Left out {listing(unused, 12)}.")
+    inputs, keys = np.split(_values(table, roles, notes)[order], starts[1:]), table[list(roles.ids)].iloc[order[starts]]
+    if not labelled:
+        return inputs, keys, None
+
+    labels = _labels(table[roles.label])
+    known = labels.where(labels != "").groupby(series).transform("first").fillna("")
+    if (differs := ((labels != known) & (labels != "")).to_numpy(bool)).any():
+        raise ValueError(
+            f"A series has one label, but {quote(roles.label)} changes within one, to {first(labels, differs)}. "
+            "Name each column that tells the series apart with --id, and the label's with --label."
+        )
+    return inputs, keys, known.iloc[order[starts]]
+
+
+def _in_time(table: pd.DataFrame, roles: Roles, series: Integers) -> Integers:
+    """The rows' order, by series and then by time."""
+    if list(roles.time) in ([], ["none"]):
+        return np.argsort(series, kind="stable")
+    layout = Layout(str(roles.label), decimal=roles.decimal, date_format=roles.date_format)
+    columns = [table[name] for name in roles.time]
+    stamps = read_times(columns, layout).stamps
+    if (unknown := stamps.wall == NO_TIME).any():
+        raise ValueError(f"{first(columns[0], unknown)} is not a time. Mend it, or use --time none.")
+    order = np.lexsort((stamps.instants, series))
+    repeated = np.zeros(len(table), bool)
+    repeated[order[1:]] = (np.diff(series[order]) == 0) & (np.diff(stamps.instants[order]) == 0)
+    if repeated.any():
+        raise ValueError(
+            f"A series has the time {first(columns[0], repeated)} twice. Give each step a row and each channel a "
+            "column, and name each column that tells the series apart with --id. --time none takes the rows in order."
+        )
+    return order

@@ -1,0 +1,161 @@
+"""Sentences whose tokens have tags: CoNLL-U, or a token a line with its tag beside it."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from conllu.exceptions import ParseException
+from conllu.parser import DEFAULT_FIELDS, parse_id_value
+
+from gatework.data.columns import as_text, count, fold, listing, quote, words
+from gatework.data.tables import find_column, is_table_file, read_table
+from gatework.data.text import read_text, split
+
+_TOKEN_NAMES = {"token", "tokens", "word", "words", "form"}
+_TAG_NAMES = {"tag", "tags", "label", "labels", "upos"}
+_COMMENT = re.compile(r"# [^\t]* = |-DOCSTART-")
+
+
+@dataclass(frozen=True)
+class Tagged:
+    sentences: list[list[str]]
+    tags: list[list[str]]  # empty text where a token has none
+    notes: list[str] = field(default_factory=list)
+
+    def with_tags(self, tags: Sequence[Sequence[str]]) -> str:
+        """The text of a file that gives the tokens these tags."""
+        pairs = (zip(*sentence, strict=True) for sentence in zip(self.sentences, tags, strict=True))
+        return "".join("".join(f"{token}\t{tag}\n" for token, tag in sentence) + "\n" for sentence in pairs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Treebank(Tagged):
+    lines: list[str]
+    word_lines: list[int]
+    position: int  # of the tags' field
+
+    def with_tags(self, tags: Sequence[Sequence[str]]) -> str:
+        # Parsing and serialising would merge repeated comments and respell other fields.
+        lines = list(self.lines)
+        for index, tag in zip(self.word_lines, chain.from_iterable(tags), strict=True):
+            fields = lines[index].split("\t")
+            fields[self.position] = tag
+            lines[index] = "\t".join(fields)
+        return "\n".join(lines)
+
+
+def read_tagged(path: str | os.PathLike[str], column: str | None = None, known: Collection[str] | None = None) -> Tagged:
+    """`column` names or numbers the tags' column. Given a model's `known` tags, the file need not have any."""
+    path = Path(path)
+    if is_table_file(path):
+        table = read_table(path, footer=False)
+        if not _TOKEN_NAMES & set(map(fold, table.columns)):
+            table = read_table(path, header=False, footer=False)
+        return _from_columns(table, column, known is None)
+    lines = read_text(path).split("\n")
+    filled = [line for line in lines if line.strip() and not _COMMENT.match(line)]
+    if not filled:
+        raise ValueError(f"Cannot read {path}: it has no tokens.")
+    first = next((line for line in filled if line[0] != "#"), "")
+    if ".conllu" in path.name.lower() or (first[:1].isdigit() and first.count("\t") == len(DEFAULT_FIELDS) - 1):
+        return _from_conllu(path, lines, column or "upos")
+    tabs = 2 * sum("\t" in line for line in filled) > len(filled)
+    if known is not None and not tabs and _is_prose(filled, known):
+        sentences = [split(line, "word") for line in filled]
+        return Tagged(sentences, [[""] * len(sentence) for sentence in sentences], ["Read each line as a sentence."])
+    return _from_columns(_grid(path, lines, "\t" if tabs else None, known is None), column, known is None)
+
+
+def _from_conllu(path: Path, lines: list[str], column: str) -> Tagged:
+    choices = [name for name in DEFAULT_FIELDS if name not in ("id", "form", "head", "deps")]
+    name = DEFAULT_FIELDS[int(column) - 1] if column in map(str, range(1, 11)) else fold(column)
+    if name not in choices:
+        raise ValueError(f"The tags of a CoNLL-U file are in one of {listing(choices)}, not {quote(column)}.")
+    position, word_lines, tokens, tags, starts = DEFAULT_FIELDS.index(name), [], [], [], []
+    for index, line in enumerate(lines):
+        if not line.strip() or line[0] == "#":
+            continue
+        fields = line.split("\t")
+        try:
+            if len(fields) != len(DEFAULT_FIELDS):
+                raise ParseException(f"it has {count(len(fields), 'field')}, and CoNLL-U has 10 with tabs between")
+            number = parse_id_value(fields[0])
+        except ParseException as error:
+            raise ValueError(f"Cannot read line {index + 1} of {path}: {str(error).rstrip('.')}.") from None
+        if isinstance(number, int):  # not a range such as 1-2 or an empty node such as 8.1
+            word_lines.append(index)
+            starts.append(number == 1)
+            tokens.append(fields[1])
+            # A word may well have no features, but it has a part of speech even where the file does not give it.
+            tags.append("" if fields[position] == "_" and name not in ("feats", "misc") else fields[position].strip())
+    if not tokens:
+        raise ValueError(f"Cannot read {path}: it has no tokens.")
+    return _Treebank(_cut(tokens, starts), _cut(tags, starts), lines=lines, word_lines=word_lines, position=position)
+
+
+def _is_prose(lines: list[str], known: Collection[str]) -> bool:
+    """Whether lines of several words are sentences, not tokens with their tags."""
+    rests = [line.split()[1:] for line in lines]
+    return any(rests) and 2 * sum(any(cell in known for cell in rest) and len(rest) < 10 for rest in rests) <= len(rests)
+
+
+def _grid(path: Path, lines: list[str], separator: str | None, even: bool) -> pd.DataFrame:
+    """The lines as a table, indexed by their numbers. There is no quoting: a quotation mark is a token."""
+    rows = {n: line.split(separator) for n, line in enumerate(lines, 1) if line.strip() and not _COMMENT.match(line)}
+    width = Counter(map(len, rows.values())).most_common(1)[0][0]
+    rows = {number: row for number, row in rows.items() if len(row) == width or not row[0].startswith("#")}
+    for number, row in rows.items():
+        if "".join(row[width:]).strip() or (even and len(row) < width):
+            raise ValueError(
+                f"Cannot read line {number} of {path}: it has {count(len(row), 'column')}, and most have {width}. "
+                "Give each token a line, with its tag after a tab, and put an empty line between sentences."
+            )
+    cells = [(row + [""] * width)[:width] for row in rows.values()]
+    table = pd.DataFrame(cells, list(rows), [f"column {position + 1}" for position in range(width)])
+    names = set(map(fold, cells[0]))
+    if names & _TOKEN_NAMES and (width == 1 or names & _TAG_NAMES or not table.iloc[1:, -1].eq(cells[0][-1]).any()):
+        return table.iloc[1:].set_axis(cells[0], axis="columns") if len(table) > 1 else table
+    return table
+
+
+def _from_columns(table: pd.DataFrame, column: str | None, needs_tags: bool) -> Tagged:
+    names = [str(name) for name in table.columns]
+    cells = [as_text(table.iloc[:, position]) for position in range(len(names))]
+    counted = len(cells) > 1 and cells[0].str.fullmatch("[0-9]+").all()
+    token = next((j for j, name in enumerate(names) if fold(name) in _TOKEN_NAMES), int(counted))
+    sentence = next((j for j, name in enumerate(names) if words(name) & {"sentence", "sent"}), None)
+    others = [j for j in range(len(names)) if j not in (token, sentence) and not (counted and j == 0)]
+    notes, tags = list(table.attrs.get("notes", [])), [""] * len(table)
+    if needs_tags:
+        if column is not None:
+            positions = {str(j + 1): j for j in range(len(names))}
+            others = [positions[column] if column in positions else names.index(str(find_column(table, column)))]
+        if not others:
+            raise ValueError("There is no column of tags. Give each token a line, with its tag after a tab.")
+        tag = next((j for j in others if fold(names[j]) in _TAG_NAMES), others[-1])
+        notes.append(f"The tokens are in {quote(names[token])} and the tags in {quote(names[tag])}.")
+        tags = cells[tag].tolist()
+
+    if sentence is None and counted and token == 1 and (cells[0] != cells[0].shift()).mean() < 0.5:
+        sentence = 0  # it numbers the sentences, not the tokens
+    if sentence is None:
+        starts = np.diff(table.index, prepend=-1) > 1  # after an empty row
+    else:
+        numbers = cells[sentence].where(cells[sentence] != "").ffill().fillna("")  # often given on the first row only
+        starts = np.diff(pd.factorize(numbers)[0], prepend=-1) != 0
+    return Tagged(_cut(cells[token].tolist(), starts), _cut(tags, starts), notes)
+
+
+def _cut(items: list[str], starts: Iterable[bool]) -> list[list[str]]:
+    sentences: list[list[str]] = []
+    for item, start in zip(items, starts, strict=True):
+        if start or not sentences:
+            sentences.append([])
+        sentences[-1].append(item)
+    return sentences

@@ -1,0 +1,119 @@
+"""Modules to and from the model file."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gatework import _models
+from gatework.graph.trace import SavedCell
+from gatework.nn import recipes
+from gatework.nn.chains import Arrays, chain_of, module_of, refusal
+from gatework.nn.recurrent import Recurrent
+from gatework.runtime import model_file
+from gatework.runtime.chain_json import exactly
+from gatework.runtime.model_file import Contents, FilePath
+
+_HALF_TYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+class Saved(NamedTuple):
+    """What a job needs to make its network again."""
+
+    job: dict[str, Any] | None
+    state: dict[str, Tensor]
+    cell: SavedCell
+
+
+def write(path: FilePath, module: nn.Module, job: dict[str, Any] | None = None) -> None:
+    """Save a chain of layers; or with `job`, JSON values that name the "class" that can build it, any module."""
+    if not isinstance(module, nn.Module):
+        raise refusal(module)
+    arrays, state = Arrays(), module.state_dict(keep_vars=True)
+    chain, recipe = None, None
+    with suppress(ValueError) if job else suppress():
+        chain, recipe = chain_of(module, arrays), _recipe(module)
+    owners = {id(tensor): name for name, tensor in reversed(state.items())}
+    section = {
+        "module": recipe,
+        "cell": recipes.describe_cell(each for each in module.modules() if job and isinstance(each, Recurrent)),
+        "training": module.training,
+        "tied": {name: owners[id(tensor)] for name, tensor in state.items() if owners[id(tensor)] != name},
+        "frozen": [name for name, parameter in module.named_parameters() if not parameter.requires_grad],
+        "half": {kind: [name for name in owners.values() if state[name].dtype is t] for kind, t in _HALF_TYPES.items()},
+    }
+    model_file.write(path, Contents(chain, {name: arrays(state[name]) for name in owners.values()}, section, job))
+
+
+def read(path: FilePath) -> Saved:
+    contents = model_file.read(path)
+    if contents.torch is None:
+        return Saved(contents.job, {}, SavedCell())
+    with model_file.understanding(path):
+        return Saved(contents.job, _state(contents.tensors, contents.torch), recipes.build_cell(contents.torch["cell"]))
+
+
+def load(path: FilePath, *, layer: str | None = None, **options: Any) -> nn.Module:
+    """The module that `gw.save` was given, on the CPU, to train further. No code from the file runs.
+
+    Any other model that `gw.load` reads, with the same arguments, comes back as a `gw.nn.Sequential`.
+    """
+    contents = _models.read(path, layer, options)
+    section = contents.torch
+    if not (section and section.get("module")):
+        return module_of(_models.chain_in(contents, path))
+    with model_file.understanding(path):
+        with torch.device("meta"):
+            module = recipes.build(section["module"])
+        restore(module, _state(contents.tensors, section))
+        chain_of(module)  # which checks the widths and the options' values
+        for name, owner in section["tied"].items():
+            parent, _, leaf = name.rpartition(".")
+            setattr(module.get_submodule(parent), leaf, module.state_dict(keep_vars=True)[owner])
+        for name in section["frozen"]:
+            module.get_parameter(name).requires_grad_(False)
+        return module.train(exactly(bool, section["training"]))
+
+
+def restore(module: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Make the tensors of `state` the module's own. It may be on the meta device. Weights that it ties stay tied."""
+    own = module.state_dict(keep_vars=True)
+    for name in sorted({*own, *state}):
+        needed, found = (
+            (list(side[name].shape), side[name].is_floating_point()) if name in side else None for side in (own, state)
+        )
+        if needed != found:
+            raise ValueError(
+                f"the weight {name!r:.80} is {_kind(state.get(name))} in the file and {_kind(own.get(name))} in the model"
+            )
+    new: dict[int, Tensor] = {}
+    for name, old in own.items():
+        new.setdefault(id(old), nn.Parameter(state[name], old.requires_grad) if isinstance(old, nn.Parameter) else state[name])
+    module.load_state_dict({name: new[id(old)] for name, old in own.items()}, assign=True)
+
+
+def _kind(tensor: Tensor | None) -> str:
+    return "absent" if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
+
+
+def _recipe(module: nn.Module) -> dict[str, Any]:
+    """Only one that will load."""
+    recipe = recipes.describe(module)
+    with torch.device("meta"):
+        rebuilt = recipes.build(recipe)
+    ours, plain = ({(name, tensor.shape) for name, tensor in each.state_dict().items()} for each in (module, rebuilt))
+    if ours != plain:
+        raise ValueError(
+            f"cannot save {min(ours - plain or plain - ours)[0]!r}, which is not as its layer made it. "
+            "Make pruning or weight norm permanent first, as with torch.nn.utils.prune.remove"
+        )
+    return recipe
+
+
+def _state(tensors: Mapping[str, Any], section: Mapping[str, Any]) -> dict[str, Tensor]:
+    state = {name: torch.from_numpy(array.copy()) for name, array in tensors.items()}
+    for kind, dtype in _HALF_TYPES.items():
+        state |= {name: state[name].to(dtype) for name in section["half"][kind]}
+    return state | {name: state[owner] for name, owner in section["tied"].items()}

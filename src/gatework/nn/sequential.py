@@ -1,0 +1,114 @@
+"""Layers in a row, batch first."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gatework.nn.highway import Highway
+from gatework.nn.imported import Flip, ImportedRecurrence
+from gatework.nn.padding import valid_steps
+from gatework.nn.stack import Stack
+
+
+class Last(torch.nn.Module):
+    """From [batch, time, features] to [batch, features]: each direction's final valid output.
+
+    A reverse direction ends at the first step. In a `Sequential`, its units are those of the recurrent layer before;
+    elsewhere, give `reverse_units`, the number of trailing units that are its. An empty sequence gives zeros.
+    """
+
+    def __init__(self, reverse_units: int | None = None) -> None:
+        super().__init__()
+        if reverse_units is not None and (type(reverse_units) is not int or reverse_units < 0):
+            raise ValueError(f"reverse_units must be a whole number from 0 up, not {reverse_units!r}")
+        self.reverse_units = reverse_units
+
+    def forward(self, input: Tensor, lengths: Any = None, *, reverse_units: int | None = None) -> Tensor:
+        units = (self.reverse_units or 0) if reverse_units is None else reverse_units
+        if not isinstance(input, Tensor) or input.dim() not in (2, 3) or units > input.shape[-1]:
+            found = list(input.shape) if isinstance(input, Tensor) else type(input).__name__
+            raise ValueError(f"Last takes [batch, time, features] with at least {units} features, not {found}")
+        if input.dim() == 2:
+            return self.forward(input[None], lengths, reverse_units=units)[0]
+        (batch, steps, width), split = input.shape, input.shape[2] - units
+        if steps == 0:
+            return input.sum(1)
+        if lengths is None:
+            return torch.cat([input[:, -1, :split], input[:, 0, split:]], 1)
+        ends = valid_steps("lengths", lengths, batch, steps, input.device).sum(1)[:, None]
+        final = input.gather(1, (ends[:, None] - 1).clamp(min=0).expand(batch, 1, width))[:, 0]
+        return torch.where(ends > 0, torch.cat([final[:, :split], input[:, 0, split:]], 1), 0)
+
+    def extra_repr(self) -> str:
+        return "" if self.reverse_units is None else f"reverse_units={self.reverse_units}"
+
+
+class Sequential(torch.nn.Sequential):
+    """A chain of layers over [batch, time, ...], whatever their own `batch_first`. Only outputs are passed on.
+
+    With `lengths`, padding affects no result and no gradient, and padded outputs are zero. `gw.save` takes such a chain.
+    """
+
+    def forward(self, input: Tensor, lengths: Any = None) -> Tensor:
+        x, valid = input, None
+        if lengths is not None:
+            if x.dim() < 2 + x.is_floating_point():
+                raise ValueError(f"lengths need a batch of sequences, and the input has shape {list(x.shape)}")
+            valid = valid_steps("lengths", lengths, x.shape[0], x.shape[1], x.device)
+            x = _unpadded(x, valid)
+        for layer, reverse_units in flattened(self):
+            if isinstance(layer, Last):
+                x, lengths, valid = layer(x, lengths, reverse_units=reverse_units), None, None
+            elif isinstance(layer, Flip):
+                x = layer(x, lengths)
+            elif isinstance(layer, Stack | ImportedRecurrence | torch.nn.RNNBase):
+                x = _outputs(layer, x, lengths)
+            else:
+                x = layer(x)
+        return x if valid is None else _unpadded(x, valid)
+
+
+def flattened(module: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, int]]:
+    """The layers in order, through chains within chains; with each `Last`, how many units it takes from step 0."""
+    units: int | None = 0
+    for layer in _leaves(module):
+        if isinstance(layer, Last):
+            chosen = units if layer.reverse_units is None else layer.reverse_units
+            if chosen is None:
+                raise ValueError(
+                    "Last cannot tell the directions apart after a layer that mixes their units. Put it straight after "
+                    "the bidirectional layer, or write Last(reverse_units=0) to take the last step of every unit"
+                )
+            yield layer, chosen
+            continue
+        if isinstance(layer, Stack):
+            units = layer._output_size if layer.bidirectional else 0
+        elif isinstance(layer, torch.nn.RNNBase):
+            units = (layer.proj_size or layer.hidden_size) if layer.bidirectional else 0
+        elif isinstance(layer, ImportedRecurrence):
+            units = layer.reverse_units
+        elif units and (isinstance(layer, Highway) or any(weight.dim() > 1 for weight in layer.parameters())):
+            units = None
+        yield layer, 0
+
+
+def _leaves(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    for layer in module if isinstance(module, torch.nn.Sequential) else [module]:
+        if type(layer) in (Sequential, torch.nn.Sequential):
+            yield from _leaves(layer)
+        else:
+            yield layer
+
+
+def _outputs(layer: Any, x: Tensor, lengths: Any) -> Tensor:
+    if lengths is not None and not isinstance(layer, Stack | ImportedRecurrence):
+        raise ValueError(f"torch's own {type(layer).__name__} takes no lengths. Convert it with gw.nn.accelerate(model)")
+    is_turned = x.dim() == 3 and not layer.batch_first
+    y: Tensor = layer(x.transpose(0, 1) if is_turned else x, **({} if lengths is None else {"lengths": lengths}))[0]
+    return y.transpose(0, 1) if is_turned else y
+
+
+def _unpadded(x: Tensor, valid: Tensor) -> Tensor:
+    return torch.where(valid.view(*valid.shape, *[1] * (x.dim() - 2)), x, 0)

@@ -1,0 +1,132 @@
+"""The model file: safetensors, with one entry of JSON that says what the tensors are. See docs/model-file.md.
+
+Reading takes any bytes: all that comes back is well-formed contents or a ValueError.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from gatework._files import atomic_path
+from gatework.runtime import chain_json
+from gatework.runtime.chain import Array, Chain
+
+VERSION = 1
+MAX_BYTES = 8 << 30
+MAX_HEADER_BYTES = 32 << 20
+
+_KEY = "gatework"
+_BLANK = "0" * 64  # stands in for the checksum while it is computed
+_TYPES = ("F32", "F64", "I8", "I16", "I32", "I64", "U8", "BOOL")
+
+FilePath = str | os.PathLike[str]
+
+
+class Contents(NamedTuple):
+    chain: Chain | None
+    tensors: Mapping[str, Array] = {}  # a weight of the chain that is one of these arrays is stored once
+    torch: dict[str, Any] | None = None  # what gw.nn needs to make the module again
+    job: dict[str, Any] | None = None
+
+
+def write(path: FilePath, contents: Contents) -> None:
+    tensors = dict(contents.tensors)
+    chain = None if contents.chain is None else chain_json.describe(contents.chain, tensors)
+    data = encode({"chain": chain, "torch": contents.torch, "job": contents.job}, tensors)
+    _check_size(path, len(data), int.from_bytes(data[:8], "little"))
+    with atomic_path(path) as draft:
+        draft.write_bytes(data)
+
+
+def encode(sections: Mapping[str, Any], tensors: Mapping[str, Array]) -> bytes:
+    tensors = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    manifest = {"version": VERSION, "checksum": _BLANK, **sections}
+    text = json.dumps(manifest, separators=(",", ":"), default=np.generic.item)
+    return safetensors.numpy.save(tensors, {_KEY: text.replace(_BLANK, _checksum(text, tensors), 1)})
+
+
+def is_model_file(path: FilePath) -> bool:
+    """Whether `read` is the one to open the file, or to say what is wrong with it."""
+    with Path(path).open("rb") as file:
+        start = file.read(9)
+    if start[8:] != b"{" and Path(path).suffix.lower() != ".safetensors":
+        return False
+    try:
+        with _opened(path) as opened:
+            return _KEY in (opened.metadata() or {})
+    except ValueError:
+        return start[4:8] == bytes(4) or Path(path).suffix.lower() == ".safetensors"
+
+
+def read(path: FilePath) -> Contents:
+    with _opened(path) as file:
+        text = (file.metadata() or {}).get(_KEY)
+        if text is None:
+            raise ValueError(f"{path} holds weights alone and is not a gatework model file. Open it with gw.load")
+        with understanding(path):
+            manifest = json.loads(text)
+            version = chain_json.exactly(int, manifest["version"])
+        if version > VERSION:
+            raise ValueError(
+                f"{path} is a model file of version {version!s:.20}, and this gatework reads up to version {VERSION}. "
+                "Upgrade with `pip install --upgrade gatework`"
+            )
+        with understanding(path):
+            names = file.keys()
+            if version < 1 or any(file.get_slice(name).get_dtype() not in _TYPES for name in names):
+                raise ValueError("its version or the type of a tensor is not one that gatework writes")
+            tensors = {name: file.get_tensor(name) for name in names}
+            stated = chain_json.exactly(str, manifest["checksum"])
+            if stated != _checksum(text.replace(stated[:64] or _BLANK, _BLANK, 1), tensors):
+                raise ValueError("its checksum does not match, so it was damaged or edited after it was saved")
+            chain = None if manifest["chain"] is None else chain_json.build(manifest["chain"], tensors)
+            torch, job = (manifest[key] and chain_json.exactly(dict, manifest[key]) for key in ("torch", "job"))
+            return Contents(chain, tensors, torch or None, job or None)
+
+
+@contextmanager
+def understanding(path: FilePath) -> Iterator[None]:
+    """Whatever goes wrong in making sense of a file's JSON is the file's fault."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise ValueError(f"{path} is not a valid model file: {cause!s:.300}. Save or copy the model again") from None
+
+
+@contextmanager
+def _opened(path: FilePath) -> Iterator[Any]:
+    with Path(path).open("rb") as file:
+        size, header = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
+    _check_size(path, size, header if header < size else 0)
+    try:
+        with safetensors.safe_open(os.fspath(path), "numpy") as opened:  # type: ignore[no-untyped-call, unused-ignore]
+            yield opened
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"{path} is cut short, damaged or not a model file ({error!s:.200}). Save or copy the model again"
+        ) from None
+
+
+def _check_size(path: FilePath, size: int, header: int) -> None:
+    if size > MAX_BYTES or header > MAX_HEADER_BYTES:
+        raise ValueError(
+            f"{path} is too large: a model file may take {MAX_BYTES >> 30} GiB, "
+            f"and {MAX_HEADER_BYTES >> 20} MiB of that for all but the weights"
+        )
+
+
+def _checksum(text: str, tensors: Mapping[str, Array]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"\0{name}\0{tensor.dtype.name}\0{','.join(map(str, tensor.shape))}\0".encode())
+        digest.update(tensor.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
