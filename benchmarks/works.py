@@ -121,7 +121,9 @@ def peephole_training(shape):
 
     def gathered(read):
         def direction(own):
-            matrix, bias = (torch.cat([read(own.get_parameter(f"{g}.{kind}")) for g in "ifgo"]) for kind in ("weight", "bias"))
+            matrix, bias = (
+                torch.cat([read(own.get_parameter(f"{g}.{kind}")) for g in "ifgo"]) for kind in ("weight", "bias")
+            )
             peepholes = torch.stack([read(own.get_parameter(f"peep_{gate}")) for gate in "ifo"])
             parts = matrix[:, : -shape.hidden].T, matrix[:, -shape.hidden :].T, bias, peepholes
             return [jnp.asarray(part.detach().numpy()) for part in parts]
@@ -140,7 +142,10 @@ def peephole_training(shape):
         return y, pull_back(gradient)
 
     arguments = gathered(lambda weight: weight), jnp.asarray(x.numpy()), jnp.asarray(gradient.numpy())
-    contenders = {"gatework": trainer(layer, x, gradient), "JAX": lambda: jax.block_until_ready(forward_and_backward(*arguments))}
+    contenders = {
+        "gatework": trainer(layer, x, gradient),
+        "JAX": lambda: jax.block_until_ready(forward_and_backward(*arguments)),
+    }
     ours = [contenders["gatework"]()[0], *jax.tree.leaves(gathered(lambda weight: weight.grad))]
     check_agreement("JAX", ours, jax.tree.leaves(contenders["JAX"]()))
     return contenders
@@ -163,7 +168,9 @@ def _onnx_session(layer, shape):
         settings = {"hidden_size": shape.hidden, "direction": "bidirectional" if shape.bidirectional else "forward"}
         nodes.append(onnx.helper.make_node("LSTM", [f"{name}{level}" for name in "XWRB"], [f"Y{level}"], **settings))
     ends = ([onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)] for name in ("X0", f"Y{level}"))
-    graph = onnx.helper.make_graph(nodes, "lstm", *ends, list(itertools.starmap(onnx.numpy_helper.from_array, map(reversed, arrays.items()))))
+    graph = onnx.helper.make_graph(
+        nodes, "lstm", *ends, list(itertools.starmap(onnx.numpy_helper.from_array, map(reversed, arrays.items())))
+    )
     model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)], ir_version=8)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
@@ -176,7 +183,9 @@ def inference(shape):
     session, feed = _onnx_session(theirs, shape), {"X0": x.numpy()}
     run = torch.inference_mode()(lambda layer: [layer(x)[0]])
     contenders = _agreed({"gatework": lambda: run(ours), "torch": lambda: run(theirs)})
-    check_agreement("ONNX Runtime", run(ours), [session.run(None, feed)[0].transpose(0, 2, 1, 3).reshape(*x.shape[:2], -1)])
+    check_agreement(
+        "ONNX Runtime", run(ours), [session.run(None, feed)[0].transpose(0, 2, 1, 3).reshape(*x.shape[:2], -1)]
+    )
     return contenders | {"ONNX Runtime": lambda: session.run(None, feed)}
 
 
@@ -217,7 +226,9 @@ def options_training(shape):
     return {
         "plain": trainer(plain, x, gradient),
         "lengths, all T": trainer(plain, x, gradient, lengths=torch.full((shape.batch,), shape.steps)),
-        "lengths, T/2 to T": trainer(plain, x, gradient, lengths=torch.randint(shape.steps // 2, shape.steps + 1, (shape.batch,))),
+        "lengths, T/2 to T": trainer(
+            plain, x, gradient, lengths=torch.randint(shape.steps // 2, shape.steps + 1, (shape.batch,))
+        ),
         "resets, 3%": trainer(plain, x, gradient, resets=torch.rand(shape[:2]) < 0.03),
         **{next(iter(each)): trainer(gw.nn.LSTM(shape.inputs, shape.hidden, **each), x, gradient) for each in settings},
     }

@@ -47,7 +47,11 @@ def padded(steps: int, batch: int, lengths: Table) -> Extent:
 def packed(rows: int, batch_sizes: Table) -> Extent:
     """Each step's rows follow the last step's, longest sequence first."""
     sizes = batch_sizes.ndim == 1 and batch_sizes.dtype == np.int64 and batch_sizes.min(initial=0) >= 0
-    if not (sizes and batch_sizes.max(initial=0) <= rows == batch_sizes.sum() and (batch_sizes[1:] <= batch_sizes[:-1]).all()):
+    if not (
+        sizes
+        and batch_sizes.max(initial=0) <= rows == batch_sizes.sum()
+        and (batch_sizes[1:] <= batch_sizes[:-1]).all()
+    ):
         raise ValueError(f"a packed sequence's batch_sizes must never grow, and must add up to its {rows} rows")
     batch = int(batch_sizes[0]) if batch_sizes.size else 0
     lengths = np.searchsorted(-batch_sizes, -np.arange(batch)).astype(np.int64)

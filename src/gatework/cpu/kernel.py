@@ -21,7 +21,9 @@ class Kernel:
         self._run, self._run_openmp = _Run(self._library.address("run")), self._library.address("run_openmp")
         self._direction_words = direction_words(layout)
 
-    def words(self, plan: Plan, directions: Sequence[int], *, pad: bool = False, accumulate: bool = False) -> "array[int]":
+    def words(
+        self, plan: Plan, directions: Sequence[int], *, pad: bool = False, accumulate: bool = False
+    ) -> "array[int]":
         """All the words of a call in which every row has the same length. `start` fills in the workspace."""
         assert len(directions) == plan.header.directions * self._direction_words
         call = Call(workspace=0, ends=0, order=0, pad=pad, relax=threads.RELAX, accumulate=accumulate)

@@ -16,7 +16,6 @@ from gatework.cpu.target import Target
 
 _CHAINS = 8  # multiply-adds that must be independent to hide their latency
 _UNROLL = 2
-_LEVEL = 2
 
 
 class Tile(NamedTuple):
@@ -143,7 +142,10 @@ def multiply(
         weights, columns = packed + panel * packing.panel_size, result + panel * (packing.panel * code.lanes)
         vectors = (packing.vectors - panel * packing.panel).at_most(packing.panel)
         with code.loop(0, tiles) as index:
-            row, height = index * short.value + index.at_most(taller.value), short.value + (index < taller.value).choose(1, 0)
+            row, height = (
+                index * short.value + index.at_most(taller.value),
+                short.value + (index < taller.value).choose(1, 0),
+            )
             inputs = [start + row * stride for start, stride in zip(operands, shape.operand_strides, strict=True)]
             pointers = soon + fetched.value, weights, columns + row * shape.result_stride, *inputs
             for width in sorted({packing.panel, packing.vectors % packing.panel} - {0}):
@@ -164,7 +166,7 @@ def _tile(
     for start, row_stride, depth in zip(inputs, shape.operand_strides, shape.packing.depths, strict=True):
         for unit, count in code.spans(depth, round_up(_UNROLL, copies)):
             for offset in range(0, count * pace, 64 // code.module.itemsize)[:count]:
-                (soon + unit * pace + offset).prefetch(level=_LEVEL)
+                (soon + unit * pace + offset).prefetch(level=2)
             sums.add(count, Matrix(start + unit, row_stride).at, Matrix(weights + unit * stride, stride))
         weights, soon = weights + depth * stride, soon + depth * pace
     for row, vector, value in sums.totals():

@@ -31,7 +31,6 @@ class Rows(NamedTuple):
     chunk: Pointer
     step: Pointer
     states: dict[Node, Pointer]
-    ahead: Value | None = None  # from this step's position in time to the next step's
 
     def matrix(self, node: Node) -> Matrix:
         """Where a state or a kept value lies."""
@@ -83,17 +82,10 @@ def emit_loop(code: Function, loop: Loop, row: Row) -> None:
         node: row.source(node.args[0]).load(1) for node in given if is_splat(node) and node.args[0].op != "constant"
     }
 
-    sequences = [row.arguments.inputs[node] for node in sources if node.op == "input"]
-    sequences += [row.arguments.outputs[index] for index in loop.outputs]
-    upcoming = [] if row.rows.ahead is None else [s.at(row.position + row.rows.ahead, row.place) for s in sequences]
-
     narrow = min(row.layout.padded(loop.width), code.lanes)
     partial = {node: Variable(code, code.filled(_COMBINE[node.op][1], narrow)) for node in loop.reductions}
     for unit, count in code.spans(loop.width, code.lanes * (_INTERLEAVE if code.module.target.registers >= 32 else 1)):
         span = _Span(code, unit, count, max(row.layout.padded(count), narrow), sources, scalars)
-        for start in upcoming:
-            for offset in range(0, count, row.layout.line):
-                (start + unit + offset).prefetch(level=2)
         for node in loop.computes:
             span.compute(node)
         values = [span.value(node) for node, *_ in stores]

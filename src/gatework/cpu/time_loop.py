@@ -8,16 +8,15 @@ rows are sorted by length: those alive at any step are its first few, and the ot
 from itertools import accumulate
 
 from gatework.cpu import products
-from gatework.cpu.packing import multiply_unpacked
 from gatework.cpu.arguments import UNPACKED, Arguments
 from gatework.cpu.ir import Function, Int, Matrix, Pointer, Value, Variable, round_up, share
 from gatework.cpu.layout import TABLE_COLUMNS, Layout
+from gatework.cpu.packing import multiply_unpacked
 from gatework.cpu.rows import Row, Rows, copy, emit_loop, emit_move, fill
 from gatework.cpu.team import Team
 from gatework.graph.node import Block
 from gatework.graph.stages import AFTER, BEFORE, DURING, Loop, Products
 
-_TAPE = _AHEAD = 1
 
 def run_team(
     code: Function,
@@ -80,8 +79,6 @@ class _Group:
             offset = Variable(code, 0)
             with code.loop(first_step, done.value) as step:
                 rows = self.step_rows(offset.value, self.time(step, steps))
-                following = self.time((step + 1).at_most(steps - 1), steps)
-                if _AHEAD: rows = rows._replace(ahead=self.look_up(self.arguments.positions, following, following) - rows.table[0])
                 self.run_phase(DURING, rows, backwards=step & 1)
                 offset.value += rows.count
             self.run_phase(AFTER, chunk)
@@ -196,11 +193,18 @@ class _Group:
         with code.when(weights.differs(UNPACKED)):
             strides = tuple(operand.stride for operand in operands)
             packing, fetch, soon = layout.packings[group], 0, self.chunk
-            if group == layout.longest_product and _TAPE:  # this step's part of the tape, or going backwards, the next step's
+            if group == layout.longest_product:  # this step's part of the tape, or going backwards, the next step's
                 fetch = -(-layout.tape_stride // packing.panels)
-                soon = self.arguments.tape + (rows.table[2] - rows.count * self.program.is_backward) * layout.tape_stride
+                soon = (
+                    self.arguments.tape + (rows.table[2] - rows.count * self.program.is_backward) * layout.tape_stride
+                )
             shape = products.Shape(packing, strides, result.stride, group.accumulate, sequential, fetch)
-            pointers = soon, self.arguments.packed + layout.packed_starts[group], result.start, *(m.start for m in operands)
+            pointers = (
+                soon,
+                self.arguments.packed + layout.packed_starts[group],
+                result.start,
+                *(m.start for m in operands),
+            )
             code.invoke(products.multiply, [shape], rows.count, *self.mine(packing.panels), backwards, *pointers)
         if not layout.can_skip_packing:
             return
@@ -213,9 +217,7 @@ class _Group:
                     terms.append((node.args[term].width, operand.stride, matrix.stride))
                     pointers += [operand.start, matrix.start]
                 constants = node.width, tuple(terms), result.stride, group.accumulate
-                code.invoke(
-                    multiply_unpacked, constants, rows.count, self.team.member, self.team.members, *pointers
-                )
+                code.invoke(multiply_unpacked, constants, rows.count, self.team.member, self.team.members, *pointers)
 
     def add_gradients(self, rows: Rows) -> None:
         code, layout, team = self.code, self.layout, self.team

@@ -151,7 +151,9 @@ class Stack(torch.nn.Module):
             if layer:
                 weights, x = self._weights(layer), torch.nn.functional.dropout(x, self.dropout, training)
             variant = self._variants[layer][1 if training else 0][0 if resets is None else 1]
-            inputs = [x, *variant.extra_inputs(x, batch, directions, resets)] if variant.keys or resets is not None else [x]
+            inputs = (
+                [x, *variant.extra_inputs(x, batch, directions, resets)] if variant.keys or resets is not None else [x]
+            )
             own = states if layers == 1 else [state[layer * directions : (layer + 1) * directions] for state in states]
             tensors = Tensors(inputs, own, weights)
             if batch is None:

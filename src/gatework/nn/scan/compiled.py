@@ -51,7 +51,9 @@ def forward(scan: Scan, tensors: Tensors, wanted: Wanted | None) -> tuple[list[T
     return results, tape
 
 
-def backward(scan: Scan, tensors: Tensors, wanted: Wanted, tape: Tensor, given: Sequence[Tensor | None]) -> list[Tensor]:
+def backward(
+    scan: Scan, tensors: Tensors, wanted: Wanted, tape: Tensor, given: Sequence[Tensor | None]
+) -> list[Tensor]:
     """From the results' gradients to those of the wanted inputs, of the states, and of the parameters if wanted."""
     inputs, states, parameters = tensors
     x, widths = inputs[0], signature(scan.text).outputs
@@ -78,7 +80,9 @@ def backward(scan: Scan, tensors: Tensors, wanted: Wanted, tape: Tensor, given: 
     return results
 
 
-def _key(scan: Scan, extent: Extent, inputs: int, states: int, flat: Sequence[Tensor], threads: int, wanted: object) -> Hashable:
+def _key(
+    scan: Scan, extent: Extent, inputs: int, states: int, flat: Sequence[Tensor], threads: int, wanted: object
+) -> Hashable:
     kinds = tuple([(tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu) for tensor in flat])
     passage = extent.steps, extent.batch, extent.pad, extent.lags, len(extent.positions), scan.batch_sizes is None
     return scan.text, scan.directions, scan.recompute, passage, inputs, states, kinds, threads, wanted

@@ -72,7 +72,9 @@ def backward(
     call, x = _Arrays(scan, tensors, extent, wanted), tensors.inputs[0]
     for gradient, shape in zip(gradients, result_shapes(scan, x, extent.batch), strict=True):
         if gradient is not None and (gradient.shape, gradient.dtype, gradient.device) != (shape, x.dtype, x.device):
-            raise MismatchError(f"expected a gradient of {x.dtype} {list(shape)}, got {gradient.dtype} {list(gradient.shape)}")
+            raise MismatchError(
+                f"expected a gradient of {x.dtype} {list(shape)}, got {gradient.dtype} {list(gradient.shape)}"
+            )
     at_outputs, at_finals = call.cut([call.add(gradient) for gradient in gradients])
     shapes = [(scan.directions, *x.shape[:-1], call.widths.inputs[index]) for index in wanted.inputs]
     shapes += [tuple(tensor.shape) for tensor in (*tensors.states, *(tensors.parameters if wanted.parameters else ()))]
@@ -145,7 +147,9 @@ class _Arrays:
 
     def states(self, arrays: Sequence[int], direction: int) -> Words:
         offsets = [direction * self.batch * width * self.itemsize for width in self.widths.states]
-        words = [Slot(array, offset) if self.strides[array] else 0 for array, offset in zip(arrays, offsets, strict=False)]
+        words = [
+            Slot(array, offset) if self.strides[array] else 0 for array, offset in zip(arrays, offsets, strict=False)
+        ]
         return words or [0] * len(self.passes.graph.states)
 
     def own(self, arrays: Sequence[int], direction: int) -> Words:
