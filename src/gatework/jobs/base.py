@@ -10,20 +10,23 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, ClassVar, Generic, Self, cast
 
 import torch
 from typing_extensions import TypeVar
 
 from gatework import cells
-from gatework.graph.trace import Cell
+from gatework.graph.trace import Cell, SavedCell
 from gatework.jobs.session import Session, is_leader, pick_device
-from gatework.nn import Recurrent
+from gatework.nn import Recurrent, saving
+from gatework.runtime.model_file import FilePath, understanding
 
 Network = TypeVar("Network", bound=torch.nn.Module, default=torch.nn.Module)
 
 # These say how one run is carried out, not what is learnt, so neither a checkpoint nor a model file depends on them.
 _RUN_SETTINGS = ("device", "max_seconds", "checkpoint", "resume", "verbose")
+_CLASSES: dict[str, "type[Job[Any]]"] = {}  # by `name`
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:
@@ -36,6 +39,11 @@ def check_positive(name: str, value: object) -> None:
         raise ValueError(f"{name} must be a number above 0, not {value!r}")
 
 
+def output_size(layer: Recurrent) -> int:
+    """The width of a layer's output, both directions together. A user's cell need not give `hidden_size` units."""
+    return layer._traced[-1].training.outputs[0].width * (2 if layer.bidirectional else 1)
+
+
 @dataclass(eq=False, kw_only=True)
 class Job(Generic[Network]):
     """Settings that every job takes. A size, step count or rate left at None is chosen by the job.
@@ -46,7 +54,7 @@ class Job(Generic[Network]):
 
     name: ClassVar[str]
 
-    cell: Cell | str = "lstm"
+    cell: Cell | SavedCell | str = "lstm"
     hidden_size: int | None = None
     steps: int | None = None
     learning_rate: float | None = None
@@ -57,21 +65,29 @@ class Job(Generic[Network]):
     resume: bool = False
     verbose: bool = True
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "name" in vars(cls):
+            _CLASSES[cls.name] = cls
+
     def __post_init__(self) -> None:
         check_count("seed", self.seed, least=0)
+        if self.seed >= 2**63:
+            raise ValueError(f"seed must be below 2**63, not {self.seed}")
         for name in ("hidden_size", "steps"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
         for name in ("learning_rate", "max_seconds"):
             if getattr(self, name) is not None:
                 check_positive(name, getattr(self, name))
-        if not isinstance(self.cell, Cell) and self.cell not in cells.__all__:
+        if not isinstance(self.cell, Cell | SavedCell) and self.cell not in cells.__all__:
             names = ", ".join(cells.__all__)
             raise ValueError(f"{self.cell!r:.60} is neither made by @gw.cell nor the name of a built-in cell: {names}")
         pick_device(self.device)
         self.facts: dict[str, Any] = {}
         self.interrupted = False
         self._network: Network | None = None
+        self._saved_cell: SavedCell | None = None
 
     @property
     def network(self) -> Network:
@@ -87,12 +103,54 @@ class Job(Generic[Network]):
         vars(self).update(vars(dataclasses.replace(self, **settings)))
         return self
 
+    def save(self, path: FilePath) -> None:
+        """Write the settings, all that was learnt and the cell's equations as one .safetensors file."""
+        network = self.network
+        if is_leader():
+            job = {
+                "class": _CLASSES[self.name].__name__,
+                "name": self.name,
+                "cell": self.cell if isinstance(self.cell, str) else None,
+                "settings": self._settings(),
+                "facts": self.facts,
+            }
+            saving.write(path, network, job)
+
+    @classmethod
+    def load(cls, path: FilePath, *, device: str = "cpu", verbose: bool = True) -> Self:
+        """The model that `save` wrote. A user's cell needs no source, and no code from the file runs."""
+        target, (job, state, cell) = pick_device(device), saving.read(path)
+        if job is None:
+            raise ValueError(f"{path} holds a network but no trained job. Run it with gatework.load")
+        with understanding(path):
+            stored = _CLASSES.get(job["name"])
+        if stored is None:
+            raise ValueError(f"{path} holds a job that this gatework lacks, {job['name']!r:.60}. Upgrade gatework")
+        if getattr(cls, "name", stored.name) != stored.name:
+            kind = stored.__name__
+            raise ValueError(f"{path} holds a {kind}, not a {cls.__name__}. Load it with gatework.jobs.{kind}.load")
+        with understanding(path), torch.random.fork_rng([]):
+            make: Any = cls if issubclass(cls, stored) else stored
+            settings = {name: value for name, value in job["settings"].items() if name not in _RUN_SETTINGS}
+            model: Self = make(**settings, cell=job["cell"] or cell, device=device, verbose=verbose)
+            # Even a built-in cell runs as it was saved, whatever a later release makes of its name.
+            model.facts, model._saved_cell = dict(job["facts"]), cell
+            try:
+                network = model._build()
+            except (RuntimeError, MemoryError, AssertionError) as error:  # how torch refuses some sizes
+                raise ValueError(error) from None
+            saving.restore(network, state)
+        model._network = network.to(target).eval()
+        return model
+
     def _build(self) -> Network:
         """An untrained network for these settings and facts. Make its recurrent layers with `_recurrent`."""
         raise NotImplementedError
 
     def _recurrent(self, input_size: int, hidden_size: int, **options: Any) -> Recurrent:
         """A batch-first layer of the job's cell."""
+        if self._saved_cell:  # which has no initial values; the file's weights take their place
+            return Recurrent(self._saved_cell, input_size, hidden_size, batch_first=True, device="meta", **options)
         cell = getattr(cells, self.cell) if isinstance(self.cell, str) else self.cell
         return Recurrent(cell, input_size, hidden_size, batch_first=True, **options)
 
@@ -111,10 +169,12 @@ class Job(Generic[Network]):
     @contextmanager
     def _fitting(self, *data: object) -> Iterator[Session]:
         """Open the session of one `fit`. `data` (arrays, lists, text) tells a checkpoint of this run from others."""
-        digest = hashlib.sha256(pickle.dumps((self.name, repr(self._settings()), data)))
+        if isinstance(self.cell, SavedCell):
+            raise ValueError("training starts afresh, which takes the cell's source: call set_params(cell=...) first")
+        identity = (self.name, repr(self.cell), repr(self._settings()), data)
         settings = {name: getattr(self, name) for name in _RUN_SETTINGS}
-        session = Session(seed=self.seed, fingerprint=digest.hexdigest(), **settings)
-        self._network = None
+        session = Session(seed=self.seed, fingerprint=_digest(identity) if self.checkpoint else "", **settings)
+        self._network = self._saved_cell = None
         try:
             with session.running():
                 yield session
@@ -127,3 +187,11 @@ class Job(Generic[Network]):
         """Build a fresh network on the session's device, as the job's own."""
         self._network = self._build().to(session.device)
         return self._network
+
+
+def _digest(value: object) -> str:
+    digest = hashlib.sha256()
+    pickler = pickle.Pickler(SimpleNamespace(write=digest.update), protocol=4)
+    pickler.fast = True  # or else the bytes would depend on which equal values happen to be one object
+    pickler.dump(value)
+    return digest.hexdigest()

@@ -90,7 +90,10 @@ def train(
     """
     trainer = _Trainer(session, network, loss, schedule, validate)
     if stage in session.stages:
-        trainer.restore(session.stages[stage])
+        try:
+            trainer.restore(session.stages[stage])
+        except (RuntimeError, LookupError, TypeError, ValueError):
+            raise ValueError(f"{session.checkpoint} is of another network or cell; do not resume from it") from None
         session.say(f"{stage}: resuming after step {trainer.outcome.steps}.")
     outcome = trainer.outcome
     if outcome.stopped in (None, "interrupted"):
@@ -148,7 +151,8 @@ class _Trainer:
     def run(self, batches: Iterator[Rows], stage: str, share: float, progress: Progress) -> None:
         session, schedule, outcome = self.session, self.schedule, self.outcome
         budget = max(share * session.seconds_left(), 1e-9)
-        started = saved = time.monotonic()
+        started = time.monotonic()
+        next_checkpoint = started + _SECONDS_BETWEEN_CHECKPOINTS
         first_step, done, recent_loss = outcome.steps, outcome.steps / schedule.steps, None
         self.network.train()
         while outcome.stopped is None:
@@ -169,9 +173,10 @@ class _Trainer:
                 outcome.stopped = "interrupted"
             session.interrupted |= bool(interrupted)
 
-            if outcome.stopped or time.monotonic() - saved >= _SECONDS_BETWEEN_CHECKPOINTS:
+            if session.checkpoint and ((now := time.monotonic()) >= next_checkpoint or outcome.stopped):
                 session.write_checkpoint(stage, self._state())
-                saved = time.monotonic()
+                # A large model or a slow disk is written less often, so that writing stays a small share of the time.
+                next_checkpoint = now + max(_SECONDS_BETWEEN_CHECKPOINTS, 50 * (time.monotonic() - now))
             pace = elapsed / (outcome.steps - first_step)
             progress.show(
                 done, min(pace * (schedule.steps - outcome.steps), budget - elapsed), recent_loss, outcome.best_score
@@ -246,8 +251,8 @@ class _Trainer:
 
     def restore(self, state: dict[str, Any]) -> None:
         self.outcome, self.best = Outcome(**state["outcome"]), state["best"]
+        self.network.load_state_dict(state.get("now", self.best))
         if "now" in state:
-            self.network.load_state_dict(state["now"])
             self.averaged = [weight.to(self.session.device) for weight in state["averaged"]]
             self.optimizer.load_state_dict(state["optimizer"])
 

@@ -16,8 +16,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from gatework.jobs.base import output_size
 from gatework.jobs.forecast.recipe import Recipe
 from gatework.jobs.forecast.windows import SLOPES, Batch
+from gatework.nn import Recurrent
 
 _LEVEL_DECAYS = (1e-3, 0.5, 0.8, 0.95)
 _LEVEL_LOGITS = (1.0, 1.0, 0.5, 0.0)
@@ -34,7 +36,7 @@ class ForecastNetwork(nn.Module):
     span_ages: Tensor
     level_weights: Tensor
 
-    def __init__(self, recipe: Recipe, recurrent: Callable[[int, int], nn.Module], hidden_size: int) -> None:
+    def __init__(self, recipe: Recipe, recurrent: Callable[[int, int], Recurrent], hidden_size: int) -> None:
         super().__init__()
         groups = list(Counter(profile.group for profile in recipe.profiles).values())
         start = [
@@ -49,7 +51,7 @@ class ForecastNetwork(nn.Module):
         self.covariates = len(recipe.centres)
         self.recurrent = recurrent(inputs, hidden_size)
         self.dropout = nn.Dropout(0.2)
-        self.head = nn.Parameter(torch.zeros(sum(self.sizes), hidden_size))
+        self.head = nn.Parameter(torch.zeros(sum(self.sizes), output_size(self.recurrent)))
         self.prior = nn.Parameter(torch.zeros(sum(self.sizes) - 1, 3))
 
         # How far the recurrent layer may move a forecast, from 0 to 1. Training sets it by the amount of data.
