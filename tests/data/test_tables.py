@@ -26,6 +26,7 @@ def read(tmp_path):
 SPELLINGS = {
     "clean": CLEAN,
     "windows": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "Excel's Unicode text": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
     "old mac": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN.rstrip(),
     "semicolons": CLEAN.replace(",", ";"),
@@ -116,7 +117,21 @@ def test_a_workbook_is_read_from_the_sheet_with_the_wanted_column(tmp_path):
     book.save(tmp_path / "a.xlsx")
     table = read_table(tmp_path / "a.xlsx", wanted="SALES")
     assert table.to_dict("list") == {"day": list(days), "shop": ["007"] * 3, "sales": [1.234] * 3}
-    assert table.attrs["notes"][0] == "Read the sheet 'Data', one of 2."
+    assert table.attrs["notes"][0] == "Read the sheet 'Data'; --sheet picks another: 'Sheet'."
+    assert len(read_table(tmp_path / "a.xlsx", wanted="sales", sheet="sheet")) == 8
+    with pytest.raises(ValueError, match=r"no sheet '2024'\. Its sheets are 'Sheet', 'Data'"):
+        read_table(tmp_path / "a.xlsx", sheet="2024")
+
+
+@pytest.mark.parametrize(("encoding", "shop"), [("cp1252", "Zürich €"), ("shift-jis", "東京"), ("utf-16-be", "Łódź")])
+def test_a_named_encoding_gives_the_same_text(read, encoding, shop):
+    assert read(CLEAN.replace("x", shop).encode(encoding), encoding=encoding)["shop"].iloc[-1] == shop
+
+
+@pytest.mark.parametrize("encoding", ["klingon", "zlib"])
+def test_an_unknown_encoding_is_refused(read, encoding):
+    with pytest.raises(ValueError, match="is not an encoding"):
+        read(CLEAN, encoding=encoding)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +140,8 @@ def test_a_workbook_is_read_from_the_sheet_with_the_wanted_column(tmp_path):
         ("", "a.csv", "empty"),
         (",,\n,,\n", "a.csv", "no rows"),
         ("date,sales\n", "a.csv", "no rows"),
-        (CLEAN.encode("utf-16"), "a.csv", "not UTF-8"),
+        (CLEAN.encode("utf-16-le"), "a.csv", "--encoding utf-16-le"),
+        (CLEAN.replace("x", "é").encode("cp1252"), "a.csv", "line 5 is not UTF-8.*--encoding cp1252"),
         (CLEAN.replace("1.5", "1,5"), "a.csv", "row 2 has more than 3 cells"),
         ("date,sales\n2024-01-01,1,5\n2024-01-02,2,5\n2024-01-03,2,5\n", "a.csv", "row 2 has more than 2 cells"),
         (CLEAN.replace("NA", '"NA'), "a.csv", "line 3 opens with a quote"),

@@ -6,6 +6,7 @@ import math
 from pathlib import Path
 
 from gatework.cli.jobs import job_module
+from gatework.cli.options import add_file_arguments
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -13,6 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, metavar="DATA", help="a file with the right answers in it")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--device", default="cpu", help="cpu, cuda, cuda:1, ... (default: cpu)")
+    add_file_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

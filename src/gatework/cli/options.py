@@ -27,6 +27,12 @@ def add_command(commands: Any, name: str, module: ModuleType) -> argparse.Argume
     return parser
 
 
+def add_file_arguments(parser: "argparse._ActionsContainer") -> None:
+    """What `read_table` takes as `sheet` and `encoding`."""
+    parser.add_argument("--sheet", metavar="NAME", help="the sheet of an xlsx workbook (default: found)")
+    parser.add_argument("--encoding", metavar="NAME", help="of text that is not UTF-8 or UTF-16, such as cp1252")
+
+
 def output_path(text: str) -> Path:
     """An argument type that refuses a path which cannot be written, before any work is spent on filling it."""
     path = Path(text)

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from gatework.cli.jobs import job_module
-from gatework.cli.options import output_path, refuse_overwriting, write_result
+from gatework.cli.options import add_file_arguments, output_path, refuse_overwriting, write_result
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -12,6 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, metavar="DATA", help="a file laid out like the one it learnt from")
     parser.add_argument("--out", type=output_path, metavar="FILE", help="write here, not to standard output")
     parser.add_argument("--device", default="cpu", help="cpu, cuda, cuda:1, ... (default: cpu)")
+    add_file_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

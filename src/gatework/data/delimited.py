@@ -19,13 +19,10 @@ _SEPARATORS = "\t;|,"  # in order of preference: a comma is the likeliest to be 
 _SAMPLE_BYTES = 1 << 22
 
 
-def read_delimited(data: bytes, header: bool, wanted: str | None) -> pd.DataFrame:
-    """Every cell as text, indexed by its row's number in the file."""
-    try:
-        pa.array([data], pa.large_binary()).cast(pa.large_string())  # checks the text without a wider copy of it
-    except pa.ArrowInvalid:
-        raise ValueError("it is not UTF-8 text. Save it as CSV UTF-8, xlsx or Parquet") from None
-    data = data.removeprefix(b"\xef\xbb\xbf")
+def read_delimited(data: bytes, header: bool, wanted: str | None, footer: bool) -> pd.DataFrame:
+    """Every cell of some UTF-8 as text, indexed by its row's number in the file."""
+    if b"\0" in data[:1000]:
+        raise ValueError("it holds zero bytes, so it is not UTF-8 text. If it is UTF-16, pass --encoding utf-16-le")
     separator = _find_separator(_first_lines(data), header, wanted)
     mark = separator.encode()
     if separator != "\t" and mark + b' "' in data and mark + b'"' not in data:
@@ -47,7 +44,8 @@ def read_delimited(data: bytes, header: bool, wanted: str | None) -> pd.DataFram
     width = len(sample[outline.header]) if outline.header is not None else _usual_width(sample)[0]
     body, too_long = _read_rows(pa.py_buffer(data)[offset:], separator, quoted, width, outline.body + 1)
     table = cut_table(body, sample, outline)
-    if len(rows := table.index.intersection(too_long)):
+    kept = table.index[: len(table) - footer * table.attrs["footer"]]
+    if len(rows := kept.intersection(too_long)):
         raise ValueError(f"row {rows[0]} has more than {width} cells. Put quotes around cells that hold {separator!r}")
     table.attrs["separator"] = separator
     return table

@@ -1,5 +1,6 @@
 """A table from a CSV, TSV, xlsx or Parquet file, and its columns by name."""
 
+import codecs
 import csv
 import gzip
 import os
@@ -11,6 +12,7 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
+import webencodings
 
 from gatework.data.columns import fold, listing, quote
 from gatework.data.delimited import read_delimited
@@ -22,7 +24,13 @@ MAX_CELLS = 100_000_000  # of a sheet or a Parquet file
 
 
 def read_table(
-    path: str | os.PathLike[str], *, header: bool = True, wanted: str | None = None, footer: bool = True
+    path: str | os.PathLike[str],
+    *,
+    header: bool = True,
+    wanted: str | None = None,
+    footer: bool = True,
+    sheet: str | None = None,
+    encoding: str | None = None,
 ) -> pd.DataFrame:
     """Read the table in a file, without the titles, footers and empty rows around it.
 
@@ -34,14 +42,16 @@ def read_table(
     path = Path(path)
     suffix = path.suffix.lower()
     try:
-        if suffix in (".parquet", ".pq"):
+        if suffix in (".xlsx", ".xlsm"):
+            table = _read_workbook(path, header, wanted, sheet)
+        elif sheet is not None:
+            raise ValueError("only an xlsx workbook has sheets. Drop --sheet")
+        elif suffix in (".parquet", ".pq"):
             table = _read_parquet(path)
-        elif suffix in (".xlsx", ".xlsm"):
-            table = _read_workbook(path, header, wanted)
         elif suffix in (".xls", ".xlsb", ".ods", ".numbers", ".zip", ".json", ".jsonl"):
             raise ValueError(f"{suffix} files are not read. Save it as CSV, TSV, xlsx or Parquet")
         else:
-            table = read_delimited(read_bytes(path), header, wanted)
+            table = read_delimited(decode(read_bytes(path), encoding).encode(), header, wanted, footer)
         if table.empty:
             raise ValueError("it has no rows of data")
     except (ValueError, OSError, EOFError, csv.Error, zlib.error, zipfile.BadZipFile, pa.ArrowException) as error:
@@ -81,6 +91,22 @@ def read_bytes(path: Path) -> bytes:
     return data
 
 
+def decode(data: bytes, encoding: str | None = None) -> str:
+    """The text, in the encoding that its byte order mark names or, if it has none, in `encoding` or UTF-8."""
+    name = encoding or "utf-8"
+    try:
+        "".encode(name)  # which also refuses the codecs that are not for text
+        return webencodings.decode(data, webencodings.Encoding(name, codecs.lookup(name)), errors="strict")[0]
+    except LookupError:
+        raise ValueError(f"{quote(name)} is not an encoding. Try cp1252, utf-16-le or shift-jis") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(
+            f"line {line} is not {name.upper()} text. Save the file as UTF-8, or name its encoding: Excel on Windows "
+            "in western Europe and the Americas needs --encoding cp1252"
+        ) from None
+
+
 def _read_parquet(path: Path) -> pd.DataFrame:
     import pyarrow.parquet
 
@@ -92,8 +118,8 @@ def _read_parquet(path: Path) -> pd.DataFrame:
     return table
 
 
-def _read_workbook(path: Path, header: bool, wanted: str | None) -> pd.DataFrame:
-    """The first visible sheet that has the wanted column, or else the one with the most rows."""
+def _read_workbook(path: Path, header: bool, wanted: str | None, name: str | None) -> pd.DataFrame:
+    """The named sheet, the first visible one that has the wanted column, or else the one with the most rows."""
     import openpyxl
 
     with zipfile.ZipFile(path) as archive:
@@ -102,8 +128,12 @@ def _read_workbook(path: Path, header: bool, wanted: str | None) -> pd.DataFrame
     with path.open("rb") as file:
         try:
             sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
+            titles = [sheet.title for sheet in sheets]
+            if name is not None and fold(name) not in map(fold, titles):
+                raise ValueError(f"it has no sheet {quote(name)}. Its sheets are {listing(titles)}")
             for sheet in sheets:
-                if sheet.sheet_state == "visible" and (table := _read_sheet(sheet, header, wanted)) is not None:
+                is_offered = sheet.sheet_state == "visible" if name is None else fold(sheet.title) == fold(name)
+                if is_offered and (table := _read_sheet(sheet, header, wanted)) is not None:
                     tables[sheet.title] = table
                     if wanted is not None and len(table) > 1 and fold(wanted) in map(fold, table.columns):
                         tables = {sheet.title: table}
@@ -113,8 +143,9 @@ def _read_workbook(path: Path, header: bool, wanted: str | None) -> pd.DataFrame
     if not tables:
         raise ValueError("it is empty")
     title = max(tables, key=lambda title: len(tables[title]))
-    if len(sheets) > 1:
-        tables[title].attrs["notes"].insert(0, f"Read the sheet {quote(title)}, one of {len(sheets)}.")
+    if name is None and (others := [other for other in titles if other != title]):
+        note = f"Read the sheet {quote(title)}; --sheet picks another: {listing(others, 8)}."
+        tables[title].attrs["notes"].insert(0, note)
     return tables[title]
 
 

@@ -2,11 +2,10 @@
 
 import argparse
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gatework.cli.fitting import job_settings
-from gatework.cli.options import csv_text, output_path, refuse_overwriting, write_result
+from gatework.cli.options import add_file_arguments, csv_text, output_path, refuse_overwriting, write_result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,7 +22,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--level", type=float, default=0.8, metavar="P", help="the share that the interval covers (default: 0.8)")
     add("--out", type=output_path, metavar="CSV", help="write the forecast here")
     add("--plot", type=output_path, metavar="PNG", help="draw history, backtest and forecast (.png, .svg or .pdf)")
-    add = parser.add_argument_group("reading the table", "Repeat a COL or VALUE flag to give several.").add_argument
+    reading = parser.add_argument_group("reading the table", "Repeat a COL or VALUE flag to give several.")
+    add = reading.add_argument
     add("--time", action="append", metavar="COL", help="the time, or none to take rows in order (default: found)")
     add("--id", action="append", dest="ids", metavar="COL", help="a column that tells series apart")
     add("--past", action="append", metavar="COL", help="an input that is known up to the present")
@@ -31,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--missing", action="append", metavar="VALUE", help="a value that stands for missing, such as -200")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, . or , (default: found)")
     add("--date-format", metavar="FORMAT", help="day-first, month-first, year-first or codes such as %%d/%%m/%%Y")
+    add_file_arguments(reading)
 
 
 def fit(arguments: argparse.Namespace, *, always_forecast: bool = False) -> "Forecaster":
@@ -45,7 +46,7 @@ def fit(arguments: argparse.Namespace, *, always_forecast: bool = False) -> "For
 
         check_picture_path(arguments.plot)
     model = Forecaster(**{name: getattr(arguments, name) for name in _SETTINGS}, **job_settings(arguments))
-    panel = to_panel(_read(model, arguments.data), model._layout())
+    panel = to_panel(_read(model, arguments), model._layout())
     if always_forecast or arguments.out or arguments.plot:
         check_future(panel, model.horizon)
     report = model._fit(panel)
@@ -63,14 +64,14 @@ def fit(arguments: argparse.Namespace, *, always_forecast: bool = False) -> "For
 
 
 def predict(model: "Forecaster", arguments: argparse.Namespace) -> str:
-    return csv_text(model._predict(model._read(_read(model, arguments.data)), iso=True))
+    return csv_text(model._predict(model._read(_read(model, arguments)), iso=True))
 
 
 def evaluate(model: "Forecaster", arguments: argparse.Namespace) -> dict[str, float]:
-    return model.evaluate(_read(model, arguments.data))
+    return model.evaluate(_read(model, arguments))
 
 
-def _read(model: "Forecaster", path: Path) -> "pd.DataFrame":
+def _read(model: "Forecaster", arguments: argparse.Namespace) -> "pd.DataFrame":
     from gatework.data.tables import read_table
 
-    return read_table(path, wanted=model.target)
+    return read_table(arguments.data, wanted=model.target, sheet=arguments.sheet, encoding=arguments.encoding)
