@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from gatework import cells
 from gatework._backend import backend
+from gatework._models import load, save
 from gatework._version import __version__
 from gatework.graph.language import (
     abs,
@@ -41,12 +42,14 @@ __all__ = [
     "clip",
     "concat",
     "exp",
+    "load",
     "log",
     "maximum",
     "mean",
     "minimum",
     "relu",
     "repeat",
+    "save",
     "sigmoid",
     "softplus",
     "sqrt",
@@ -57,11 +60,12 @@ __all__ = [
     "where",
 ]
 
-_ON_FIRST_USE = ("jobs", "nn", "testing")
+_ON_FIRST_USE = ("jobs", "nn", "runtime", "testing")
 
 if TYPE_CHECKING:
     from gatework import jobs as jobs
     from gatework import nn as nn
+    from gatework import runtime as runtime
     from gatework import testing as testing
 else:
 

@@ -7,7 +7,9 @@ from gatework.nn.grid_lstm import GridLSTM
 from gatework.nn.highway import Highway
 from gatework.nn.multidimensional import MDLSTM, Recurrent2D
 from gatework.nn.recurrent import Recurrent
+from gatework.nn.saving import load
 from gatework.nn.seq2seq import Seq2Seq
+from gatework.nn.sequential import Last, Sequential
 from gatework.nn.stock import GRU, LSTM, RNN
 
 __all__ = [
@@ -18,11 +20,14 @@ __all__ = [
     "Attention",
     "GridLSTM",
     "Highway",
+    "Last",
     "Recurrent",
     "Recurrent2D",
     "Seq2Seq",
+    "Sequential",
     "accelerate",
     "ctc_beam_search",
     "ctc_greedy",
     "ctc_loss",
+    "load",
 ]

@@ -170,6 +170,17 @@ class Chain:
     def directions(self) -> list[Direction]:
         return [step for step in self.steps if isinstance(step, Direction)]
 
+    @cached_property
+    def state_names(self) -> dict[str, int]:
+        """Each state's width, in order. "1.h" is h of the second recurrent layer; "reverse.1.h" is its second direction's."""
+        recurrences = (layer for layer in self.layers if isinstance(layer, Recurrence))
+        return {
+            f"{prefix}{number}.{state.name}": state.node.width
+            for number, layer in enumerate(recurrences)
+            for prefix, direction in zip(("", "reverse."), layer.directions, strict=False)
+            for state in direction.graph.states
+        }
+
     def _arrays(self) -> Iterator[Array]:
         yield from (layer.table for layer in self.layers if isinstance(layer, Embedding))
         yield from (array for step in self.steps for array in step.arrays)

@@ -1,6 +1,6 @@
 """What a chain computes on a batch. Only the passage of one graph over time is left to a back end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -9,11 +9,11 @@ from gatework.runtime.chain import Array, Chain, Direction, Embedding, Flip, Las
 
 States = list[list[Array]]  # for each direction in the chain and each of its states: [batch, width]
 
-# (step, x, lengths, states, y): fill y, with zeros past the lengths, and bring the states up to date in place.
-Backend = Callable[[Step, Array, Array | None, Sequence[Array], Array], None]
+# (step, x, lengths, states, y): fill y, with zeros past the lengths, and bring the list of states up to date.
+Backend = Callable[[Step, Array, Array | None, list[Array], Array], None]
 
 
-def interpret(step: Step, x: Array, lengths: Array | None, states: Sequence[Array], y: Array) -> None:
+def interpret(step: Step, x: Array, lengths: Array | None, states: list[Array], y: Array) -> None:
     """The back end that compiles nothing, and that the others are held to."""
     interpreter, steps = Interpreter(step.graph, step.weights, x), x.shape[1]
     with np.errstate(all="ignore"):

@@ -1,0 +1,227 @@
+"""One sequence through a whole row of graphs, in one call that needs no thread, allocation or library.
+
+    weights    the embedding's table; then for each graph, its packed matrices and its vectors. Never written
+    states     each graph's states, each on whole vectors. All that lasts from one call to the next
+    scratch    the working rows of one graph at a time, and two buffers that pass values from layer to layer
+
+Each layer takes a chunk of steps before the next layer starts, so its weights stay in the cache. Every sum is taken in
+one fixed order, so the way in which a sequence is cut into calls does not change a bit of the result.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple, cast
+
+from gatework.cpu.arguments import Arguments, Strided
+from gatework.cpu.ir import Function, Int, Matrix, Pointer, Value, Variable, round_up
+from gatework.cpu.layout import LINE, TABLE_COLUMNS, Layout
+from gatework.cpu.products import Packing, Tile, _Sums, largest_tile
+from gatework.cpu.rows import Row, Rows, copy, emit_loop, emit_move
+from gatework.cpu.target import Target
+from gatework.cpu.team import denormals_flushed
+from gatework.graph import program
+from gatework.graph.graph import Graph
+from gatework.graph.node import ordered
+from gatework.graph.stages import AFTER, BEFORE, DURING, Loop, Products, Stage
+
+CHUNK = 12  # steps
+_PANEL = 8  # vectors: one row needs this many independent sums to keep the multipliers busy
+
+
+class Part:
+    """One graph's share of the weights and the states. Offsets and sizes are in elements."""
+
+    def __init__(self, graph: Graph, target: Target, itemsize: int) -> None:
+        self.layout = layout = Layout(program.inference(graph), target, itemsize)
+        self.packings = {group: p._replace(panel=min(p.vectors, _PANEL)) for group, p in layout.packings.items()}
+        names = dict.fromkeys(n.attribute.parameter for n in ordered(layout.program.roots) if n.op == "vector")
+        sizes = [*(packing.size for packing in self.packings.values()), *(graph.parameters[name][0] for name in names)]
+        *starts, self.weights_size = accumulate((round_up(size, layout.line) for size in sizes), initial=0)
+        self.packed_starts = dict(zip(self.packings, starts, strict=False))
+        self.vector_starts = dict(zip(names, starts[len(self.packings) :], strict=True))
+        widths = (round_up(state.node.width, layout.lanes) for state in graph.states)
+        *self.state_starts, self.states_size = accumulate(widths, initial=0)
+        self.scratch_size = layout.step_stride + CHUNK * layout.chunk_stride
+        self.input_size, self.output_size = graph.inputs[0].width, graph.outputs[0].width
+
+
+class Placed(NamedTuple):
+    part: Part
+    weights: int
+    states: int
+
+
+class Pipeline:
+    """Layers, each of graphs that read the same input and whose outputs stand side by side; perhaps after a `table`.
+
+    The table has a row for each token and one more, which stands for every number that is not a token.
+    """
+
+    def __init__(
+        self, layers: Sequence[Sequence[Graph]], table: tuple[int, ...] | None, target: Target, itemsize: int
+    ) -> None:
+        self.table, self.target, self.itemsize = table, target, itemsize
+        line = LINE // itemsize
+        self.weights_size: int = round_up((table[0] + 1) * table[1], line) if table else 0
+        self.states_size = 0
+        self.layers: list[list[Placed]] = []
+        parts = {graph: Part(graph, target, itemsize) for graph in dict.fromkeys(g for layer in layers for g in layer)}
+        for layer in layers:
+            self.layers.append([])
+            for part in map(parts.__getitem__, layer):
+                self.layers[-1].append(Placed(part, self.weights_size, self.states_size))
+                self.weights_size += part.weights_size
+                self.states_size += part.states_size
+        self.buffer_size: int = round_up(CHUNK * max((part.input_size for part in parts.values()), default=0), line)
+        self.scratch_size = 2 * self.buffer_size + max((part.scratch_size for part in parts.values()), default=line)
+
+    @property
+    def placed(self) -> list[Placed]:
+        return [each for layer in self.layers for each in layer]
+
+
+def advance(
+    code: Function,
+    pipeline: Pipeline,
+    steps: Int,
+    weights: Pointer,
+    states: Pointer,
+    scratch: Pointer,
+    x: Pointer,
+    y: Pointer,
+) -> None:
+    """Take `steps` rows of `x`, which are 32-bit tokens if there is a table, to as many rows of `y`."""
+    with denormals_flushed(code):
+        code.invoke(_chunks, [pipeline], steps, weights, states, scratch, x, y)
+
+
+def _chunks(
+    code: Function,
+    pipeline: Pipeline,
+    steps: Value,
+    weights: Pointer,
+    states: Pointer,
+    scratch: Pointer,
+    x: Pointer,
+    y: Pointer,
+) -> None:
+    widths = [sum(each.part.output_size for each in layer) for layer in pipeline.layers]
+    widths = [pipeline.table[1], *widths] if pipeline.table else widths
+    with code.loop(0, steps, CHUNK) as first:
+        count = (steps - first).at_most(CHUNK)
+        buffers = [scratch + index % 2 * pipeline.buffer_size for index in range(len(widths) - 1)]
+        targets = map(Matrix, [*buffers, y + first * widths[-1]], widths)
+        if pipeline.table:
+            rows, (tokens, width) = next(targets), pipeline.table
+            with code.loop(0, count) as time:
+                token = x.to("i32")[first + time].cast("zext", "i64").at_most(tokens)
+                copy(code, width, Matrix(weights, width).at(token), rows.at(time))
+            source = rows.start
+        else:
+            source = x + first * pipeline.layers[0][0].part.input_size
+        for layer, rows in zip(pipeline.layers, targets, strict=True):
+            output = rows.start
+            for part, own_weights, own_states in layer:
+                pointers = weights + own_weights, states + own_states, scratch + 2 * pipeline.buffer_size
+                code.invoke(_graph, (part, rows.stride), count, *pointers, source, output)
+                output += part.output_size
+            source = rows.start
+
+
+def _graph(code: Function, part: Part, output_stride: int, count: Value, *pointers: Pointer) -> None:
+    chunk, phases = _Chunk(code, part, output_stride, *pointers), part.layout.schedule.phases
+    chunk.run_together(phases[BEFORE], count)
+    with code.loop(0, count) as time:
+        for stage in phases[DURING]:
+            for group in stage.products:
+                chunk.multiply_row(group, time)
+            chunk.work_on_row(stage, time)
+    chunk.run_together(phases[AFTER], count)
+
+
+class _Chunk:
+    """One graph on a chunk of steps. It stands in for a kernel's `Arguments`, all of which are known here."""
+
+    def __init__(self, code: Function, part: Part, output_stride: int, *pointers: Pointer) -> None:
+        self.code, self.part, self.layout = code, part, part.layout
+        self.weights, states, self.scratch, x, y = pointers
+        source, zero = self.layout.program, code.integer(0)
+        self.inputs = {source.inputs[0]: Strided(x, code.integer(part.input_size), zero)}
+        self.outputs = [Strided(y, code.integer(output_stride), zero)]
+        self.parameters = {name: self.weights + start for name, start in part.vector_starts.items()}
+        self.states = {s.node: states + start for s, start in zip(source.states, part.state_starts, strict=True)}
+        self.tape = self.scratch  # nothing is saved
+        self.table = Pointer(code, code.reserve(f"[{TABLE_COLUMNS} x i64]"), "i64")
+
+    def rows(self, time: Value) -> Rows:
+        """The rows from step `time` on. The table lists the first."""
+        self.table[0], self.table[1], self.table[2] = time, 0, 0
+        chunk = self.scratch + self.layout.step_stride + time * self.layout.chunk_stride
+        return Rows(cast(Arguments, self), self.code.integer(1), self.table, chunk, self.scratch, self.states)
+
+    def run_together(self, stages: Sequence[Stage], count: Value) -> None:
+        """Stages in which no step waits for another, so that several rows can share each load of the weights."""
+        code, largest = self.code, largest_tile(self.code.module.target)
+        for stage in stages:
+            for group in stage.products:
+                packing, done = self.part.packings[group], Variable(code, 0)
+                if packing.vectors >= _PANEL:
+                    done.value = count - count % largest.rows
+                    with code.when(done.value > 0):
+                        for panel in _panels(code, packing, 0):
+                            with code.loop(0, done.value, largest.rows) as time:
+                                self.multiply(group, time, panel, largest)
+                with code.loop(done.value, count) as time:
+                    self.multiply_row(group, time)
+            with code.loop(0, count) as time:
+                self.work_on_row(stage, time)
+
+    def multiply_row(self, group: Products, time: Value) -> None:
+        """Going backwards on every other step finds the panels that were used last still in the cache."""
+        packing = self.part.packings[group]
+        for panel in _panels(self.code, packing, time & 1):
+            self.multiply(group, time, panel, Tile(1, packing.panel))
+
+    def multiply(self, group: Products, time: Value, panel: tuple[Int, int], tile: Tile) -> None:
+        code, packing, rows, (first, vectors) = self.code, self.part.packings[group], self.rows(time), panel
+        operands, result = [rows.matrix(node) for node in group.operands], rows.matrix(group.state or group.results[0])
+        strides = tuple(matrix.stride for matrix in (result, *operands))
+        for offset, width in code.spans(vectors, tile.vectors):
+            weights = self.weights + self.part.packed_starts[group] + first * (sum(packing.depths) * code.lanes)
+            pointers = weights + offset * code.lanes, result.start + (first + offset) * code.lanes
+            constants = packing, strides, Tile(tile.rows, width), group.accumulate
+            code.invoke(_tile, constants, *pointers, *(matrix.start for matrix in operands))
+
+    def work_on_row(self, stage: Stage, time: Value) -> None:
+        for work in stage.rows:
+            row = Row(self.rows(time), cast(Any, 0))
+            emit_loop(self.code, work, row) if isinstance(work, Loop) else emit_move(self.code, work, row)
+
+
+def _panels(code: Function, packing: Packing, backwards: Int) -> Iterator[tuple[Int, int]]:
+    """Each panel's first vector, and how many it has."""
+    whole, rest = divmod(packing.vectors, packing.panel)
+    with code.loop(0, whole) as turn:
+        yield code.integer(backwards).equals(0).choose(turn, whole - 1 - turn) * packing.panel, packing.panel
+    if rest:
+        yield whole * packing.panel, rest
+
+
+def _tile(
+    code: Function,
+    packing: Packing,
+    strides: tuple[int, ...],
+    tile: Tile,
+    accumulate: bool,
+    weights: Pointer,
+    output: Pointer,
+    *operands: Pointer,
+) -> None:
+    copies, result = _PANEL // packing.panel, Matrix(output, strides[0])
+    sums, stride = _Sums(code, tile, copies, result if accumulate else None), packing.panel * code.lanes
+    for operand, row_stride, depth in zip(operands, strides[1:], packing.depths, strict=True):
+        for unit, count in code.spans(depth, round_up(4, copies)):
+            sums.add(count, Matrix(operand + unit, row_stride).at, Matrix(weights + unit * stride, stride))
+        weights += depth * stride
+    for row, vector, value in sums.totals():
+        result.at(row, vector * code.lanes).store(value)
