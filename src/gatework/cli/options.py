@@ -14,6 +14,7 @@ from gatework._files import atomic_path
 if TYPE_CHECKING:
     import pandas as pd
 
+    from gatework.data.source import Source
     from gatework.graph.trace import Cell
 
 
@@ -31,6 +32,13 @@ def add_file_arguments(parser: "argparse._ActionsContainer") -> None:
     """What `read_table` takes as `sheet` and `encoding`."""
     parser.add_argument("--sheet", metavar="NAME", help="the sheet of an xlsx workbook (default: found)")
     parser.add_argument("--encoding", metavar="NAME", help="of text that is not UTF-8 or UTF-16, such as cp1252")
+
+
+def source(arguments: argparse.Namespace) -> "Source":
+    """DATA, with what `add_file_arguments` says of it."""
+    from gatework.data.source import Source
+
+    return Source(arguments.data, arguments.encoding, arguments.sheet)
 
 
 def output_path(text: str) -> Path:

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from gatework.data.tables import read_bytes
+from gatework.data.tables import decode, read_bytes
 
 UNITS = ("character", "word")
 
@@ -18,15 +18,18 @@ _WORD = re.compile(rf"{_LETTERS}(?:['’]{_LETTERS})*|\S|\n")
 _CLOSE_UP = re.compile(rf" (?=[\n.,;:!?)\]%])|(?<=[\n(\[]) |(?<=[{_UNSPACED}]) (?=[{_UNSPACED}])")
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
-    """A UTF-8 file, perhaps gzipped, with every line ending as "\\n"."""
+def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
+    """A text file, perhaps gzipped, with every line ending as "\\n"."""
     try:
-        text = read_bytes(Path(path)).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"Cannot read {path}: byte {error.start:,} is not UTF-8. Save it as UTF-8 text.") from None
+        text = decode(read_bytes(Path(path)), encoding)
     except (ValueError, OSError, EOFError, zlib.error) as error:
         raise ValueError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def check_unit(unit: object) -> None:
+    if unit not in UNITS:
+        raise ValueError(f"unit must be {' or '.join(map(repr, UNITS))}, not {unit!r:.60}")
 
 
 def split(text: str, unit: str) -> list[str]:

@@ -158,10 +158,10 @@ class Job(Generic[Network]):
         if self._network is None:
             raise ValueError(f"this {type(self).__name__} has not been trained; call fit, or load a saved one")
 
-    def _say(self, message: str) -> None:
-        """A note outside training; within it, the session says things."""
-        if self.verbose and is_leader():
-            print(message, file=sys.stderr)
+    def _say(self, *messages: str) -> None:
+        """Notes outside training, a line each; within it, the session says things."""
+        if messages and self.verbose and is_leader():
+            print(*messages, sep="\n", file=sys.stderr)
 
     def _settings(self) -> dict[str, Any]:
         return {name: value for name, value in self.get_params().items() if name not in (*_RUN_SETTINGS, "cell")}
