@@ -121,7 +121,8 @@ def test_a_narrow_beam_matches_a_plain_one(beam_size, seed):
 
 def test_the_default_limit_follows_each_source_and_a_length_penalty_ranks_by_the_mean():
     model = build()
-    plain, penalised = (model.beam_search(*padded(SOURCES), beam_size=9, length_penalty=p)[0] for p in (0, 1))
+    room_for_all = {"beam_size": 15, "max_length": 3}
+    plain, penalised = (model.beam_search(*padded(SOURCES), length_penalty=p, **room_for_all)[0] for p in (0, 1))
     by_mean = sorted(plain, key=lambda each: -each.score / (len(each.tokens) + 1))
     assert [each.tokens for each in penalised] == [each.tokens for each in by_mean] != [each.tokens for each in plain]
     model.output.bias.data[2] = -1e3

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from gatework.data.source import Source
+    from gatework.data.pairs import DataFile
     from gatework.graph.trace import Cell
 
 
@@ -39,6 +40,13 @@ def source(arguments: argparse.Namespace) -> "Source":
     from gatework.data.source import Source
 
     return Source(arguments.data, arguments.encoding, arguments.sheet)
+
+
+def data_file(arguments: argparse.Namespace) -> "DataFile":
+    """DATA, with the arguments that `add_file_arguments` added."""
+    from gatework.data.pairs import DataFile
+
+    return DataFile(arguments.data, arguments.sheet, arguments.encoding)
 
 
 def output_path(text: str) -> Path:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gatework.cells.grids import mdlstm_on
 from gatework.graph.language import positive
-from gatework.graph.trace import Cell, trace
+from gatework.graph.trace import Cell, SavedCell, trace
 from gatework.graph.transforms import on_grid
 from gatework.nn import precision
 from gatework.nn.batch import as_integers
@@ -22,7 +22,7 @@ _MAX_AXES = 6  # each one doubles the corners
 
 class _Multidimensional(torch.nn.Module):
     def __init__(
-        self, cell: Cell, input_size: int, hidden_size: int, axes: int, multidirectional: bool, **factory: Any
+        self, cell: Cell | SavedCell, input_size: int, hidden_size: int, axes: int, multidirectional: bool, **factory: Any
     ) -> None:
         super().__init__()
         self._traced = traced = trace(cell, input_size, hidden_size, axes)
@@ -92,7 +92,7 @@ class Recurrent2D(_Multidimensional):
 
     def __init__(
         self,
-        cell: Cell,
+        cell: Cell | SavedCell,
         input_size: int,
         hidden_size: int,
         *,

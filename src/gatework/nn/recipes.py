@@ -11,6 +11,7 @@ from gatework.graph.trace import SavedCell, Traced
 from gatework.nn.chains import ACTIVATIONS, DROPOUTS, refusal
 from gatework.nn.highway import Highway
 from gatework.nn.imported import Flip, ImportedDirection, ImportedRecurrence, ImportedStep
+from gatework.nn.multidimensional import Recurrent2D
 from gatework.nn.recurrent import Recurrent
 from gatework.nn.sequential import Last, Sequential
 from gatework.nn.stock import GRU, LSTM, RNN
@@ -69,8 +70,8 @@ def build(recipe: Any) -> nn.Module:
         if recipe["class"] not in _CLASSES:
             raise ValueError(f"there is no layer {recipe['class']!r:.60}")
         kind: Any = _CLASSES[recipe["class"]]
-        options = {name: recipe["options"][name] for name in _OPTIONS[kind].split()}
-        if len(options) != len(recipe["options"]) or any(isinstance(value, list | dict) for value in options.values()):
+        options = exactly(dict, recipe["options"])  # one that is newer than the file keeps its default
+        if any(name not in _OPTIONS[kind].split() or isinstance(value, list | dict) for name, value in options.items()):
             raise ValueError(f"the options of a {kind.__name__} are not its own")
         budget -= max(exactly(int, options.get("num_layers", 1)), 1)
         if budget < 0:
@@ -89,11 +90,11 @@ def build(recipe: Any) -> nn.Module:
         raise ValueError(error) from None
 
 
-def describe_cell(layers: Iterable[Recurrent]) -> list[dict[str, Any]]:
+def describe_cell(layers: Iterable[Recurrent | Recurrent2D]) -> list[dict[str, Any]]:
     """The layers' cell, at each of the sizes that they use."""
     sized: dict[tuple[int, int], dict[str, Any]] = {}
     for layer in layers:
-        for traced in layer._traced:
+        for traced in [layer._traced] if isinstance(layer, Recurrent2D) else layer._traced:
             graphs = {"training": graph_data(traced.training), "evaluation": graph_data(traced.evaluation)}
             entry = {"hidden_size": layer.hidden_size, **graphs}
             if sized.setdefault((traced.training.inputs[0].width, layer.hidden_size), entry) != entry:

@@ -11,11 +11,13 @@ from gatework import _models
 from gatework.graph.trace import SavedCell
 from gatework.nn import recipes
 from gatework.nn.chains import Arrays, chain_of, module_of, refusal
+from gatework.nn.multidimensional import Recurrent2D
 from gatework.nn.recurrent import Recurrent
 from gatework.runtime import model_file
 from gatework.runtime.chain_json import exactly
 from gatework.runtime.model_file import Contents, FilePath
 
+_CELL_LAYERS = (Recurrent, Recurrent2D)
 _HALF_TYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
@@ -38,7 +40,7 @@ def write(path: FilePath, module: nn.Module, job: dict[str, Any] | None = None) 
     owners = {id(tensor): name for name, tensor in reversed(state.items())}
     section = {
         "module": recipe,
-        "cell": recipes.describe_cell(each for each in module.modules() if job and isinstance(each, Recurrent)),
+        "cell": recipes.describe_cell(each for each in module.modules() if job and isinstance(each, _CELL_LAYERS)),
         "training": module.training,
         "tied": {name: owners[id(tensor)] for name, tensor in state.items() if owners[id(tensor)] != name},
         "frozen": [name for name, parameter in module.named_parameters() if not parameter.requires_grad],

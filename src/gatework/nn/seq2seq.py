@@ -141,8 +141,8 @@ class Seq2Seq(torch.nn.Module):
     ) -> list[list[Hypothesis]]:
         """For each source, up to `beam_size` hypotheses, best first, each with its `tokens`, `score` and `weights`.
 
-        `max_length` is one number or one a sample; by default, twice the source's length and 10 more. The hypotheses
-        found are ranked by score / (tokens + 1) ** `length_penalty`. Call `eval()` first, or dropout will apply.
+        `max_length` is one number or one a sample; by default, twice the source's length and 10 more. Hypotheses
+        are kept and ranked by score / (tokens + 1) ** `length_penalty`. Call `eval()` first, or dropout will apply.
         """
         encoded = self._encode(source, lengths)
         batch, device, states = len(source), source.device, encoded.states
@@ -161,7 +161,7 @@ class Seq2Seq(torch.nn.Module):
         positive("beam_size", beam_size)
         if not batch:
             return []
-        found = beam.search(advance, self.end, limits, beam_size)
+        found = beam.search(advance, self.end, limits, beam_size, length_penalty)
         sizes, results = (found.tokens != self.end).sum(-1).tolist(), []
         for sample, (tokens, scores, length) in enumerate(
             zip(found.tokens.tolist(), found.scores.tolist(), encoded.lengths.tolist(), strict=True)
@@ -175,7 +175,7 @@ class Seq2Seq(torch.nn.Module):
                 for place, size in enumerate(sizes[sample])
                 if scores[place] > -math.inf
             ]
-            results.append(sorted(hypotheses, key=lambda each: -each.score / (len(each.tokens) + 1) ** length_penalty))
+            results.append(hypotheses)
         return results
 
     def _encode(self, source: Tensor, lengths: Any) -> _Encoded:

@@ -13,6 +13,8 @@ from types import ModuleType
 
 JOBS = [
     "forecast",
+    "translate",
+    "transcribe",
 ]
 
 

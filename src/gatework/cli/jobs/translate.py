@@ -1,0 +1,49 @@
+"""Learn to turn one text into another, from lines of source TAB target."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from gatework.cli.fitting import job_settings
+from gatework.cli.options import add_file_arguments, csv_text, data_file
+
+if TYPE_CHECKING:
+    from gatework.jobs import Translator
+
+_SETTINGS = ("source", "target", "source_unit", "target_unit", "beam_size")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    for side, position in (("source", 1), ("target", 2)):
+        parser.add_argument(
+            f"--{side}", metavar="COL", help=f"the {side}'s column, by name or number (default: {position})"
+        )
+        parser.add_argument(
+            f"--{side}-unit",
+            choices=["character", "token"],
+            help="tokens lie between spaces (default: character, unless the tokens are a small alphabet)",
+        )
+    parser.add_argument("--beam-size", type=int, default=4, metavar="N", help="translations to weigh (default: 4)")
+    add_file_arguments(parser)
+
+
+def fit(arguments: argparse.Namespace) -> "Translator":
+    from gatework.jobs import Translator
+
+    settings = {name: getattr(arguments, name) for name in _SETTINGS}
+    return Translator(**settings, **job_settings(arguments)).fit(data_file(arguments))
+
+
+def predict(model: "Translator", arguments: argparse.Namespace) -> str:
+    """Lines of source TAB translation or, for a spreadsheet, CSV."""
+    import pandas as pd
+
+    pairs = model._read(data_file(arguments), paired=False)
+    rows = list(zip(pairs.sources, model._translate(pairs), strict=True))
+    if arguments.out and arguments.out.suffix.lower() == ".csv":
+        return csv_text(pd.DataFrame(rows, columns=["source", "target"]))
+    one_line = str.maketrans("\t\n\r", "   ")  # a table's cells may hold these
+    return "".join(f"{source.translate(one_line)}\t{target.translate(one_line)}\n" for source, target in rows)
+
+
+def evaluate(model: "Translator", arguments: argparse.Namespace) -> dict[str, float]:
+    return model.evaluate(data_file(arguments))

@@ -1,0 +1,212 @@
+"""Pairs of texts, a source and its target: from lines with a tab between them, a table, or Python values."""
+
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from gatework.data.columns import as_text, count, fold, listing, quote
+from gatework.data.tables import is_table_file, read_table
+from gatework.data.text import read_text
+
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+_MOST_TITLE_ROWS = 20
+
+
+@dataclass(frozen=True)
+class DataFile(os.PathLike[str]):
+    """A path, with what the command line was told about reading it."""
+
+    path: Path
+    sheet: str | None = None
+    encoding: str | None = None
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+class Side(NamedTuple):
+    """One of the two columns."""
+
+    role: str
+    usual_names: Collection[str]
+    chosen: str | None = None  # by the user: a name, or a position from 1
+
+
+class Pairs(NamedTuple):
+    sources: list[str]
+    targets: list[str]  # "" where there is none
+    places: list[str]  # for messages, such as "row 7"
+    notes: list[str]
+
+
+SOURCE = Side("source", {"source", "src", "input", "word", "question"})
+TARGET = Side("target", {"target", "tgt", "trg", "output", "translation", "pronunciation", "phonemes", "answer"})
+
+
+def read_pairs(
+    data: Any, targets: Any = None, *, paired: bool, source: str | None = None, target: str | None = None
+) -> Pairs:
+    """What there is to translate. If `paired`, rows that lack either side are left out, with a note."""
+    sides = SOURCE._replace(chosen=source), TARGET._replace(chosen=target)
+    pairs = read_sides(data, targets, sides, paired=paired)
+    if not paired:
+        return pairs
+    whole = [bool(source and target) for source, target in zip(pairs.sources, pairs.targets, strict=True)]
+    if 2 * sum(whole) <= len(whole):
+        example = f" The first is {pairs.places[whole.index(False)]}." if whole else ""
+        raise ValueError(
+            f"{whole.count(False):,} of {count(len(whole), 'row')} lack a source or a target.{example} "
+            "Each line should hold a source, a tab and a target."
+        )
+    return keep(pairs, whole, "without both a source and a target")
+
+
+def keep(pairs: Pairs, wanted: list[bool], why: str) -> Pairs:
+    """The wanted rows, with a note that says `why` the others are gone."""
+    if all(wanted):
+        return pairs
+    first = wanted.index(False)
+    shown = quote(pairs.sources[first] or pairs.targets[first])
+    note = f"Left out {count(wanted.count(False), 'row')} {why}, starting with {shown} in {pairs.places[first]}."
+    sources, targets, places = ([v for v, kept in zip(part, wanted, strict=True) if kept] for part in pairs[:3])
+    return Pairs(sources, targets, places, [*pairs.notes, note])
+
+
+def read_sides(data: Any, targets: Any, sides: tuple[Side, Side], *, paired: bool) -> Pairs:
+    """Two columns of a file or a DataFrame; or a list of pairs, or of sources with or without `targets`."""
+    inside = paired and targets is None
+    if isinstance(data, str | os.PathLike):
+        file = data if isinstance(data, DataFile) else DataFile(Path(data))
+        pairs = _from_table(_read_file(file, sides, inside), sides, inside)
+    elif isinstance(data, pd.DataFrame):
+        pairs = _from_table(data, sides, inside)
+    else:
+        pairs = _from_values(data, sides, inside)
+    if targets is not None:
+        given = _texts(targets, sides[1])
+        if len(given) != len(pairs.sources):
+            raise ValueError(
+                f"There are {count(len(pairs.sources), sides[0].role)} but {count(len(given), sides[1].role)}."
+            )
+        pairs = pairs._replace(targets=given)
+    if paired and not pairs.sources:
+        raise ValueError("There are no examples.")
+    return pairs
+
+
+def _read_file(file: DataFile, sides: tuple[Side, Side], paired: bool) -> pd.DataFrame:
+    """The cells, under the header's names if there is one and otherwise under their positions."""
+    path = file.path
+    text = "" if is_table_file(path) else read_text(path, file.encoding)
+    if is_table_file(path) or (paired and "\t" not in text):
+        table = read_table(path, header=False, footer=False, sheet=file.sheet, encoding=file.encoding)
+        if not all(re.fullmatch(r"column \d+", str(name)) for name in table.columns):  # Parquet has names of its own
+            return table.set_axis(range(1, len(table) + 1))
+    else:
+        table = _split_at_tabs(text, path)
+    notes, table = table.attrs.get("notes", []), table.apply(as_text).set_axis(range(table.shape[1]), axis="columns")
+    table = table[(table != "").any(axis=1)]
+    names = [{*side.usual_names, *([fold(side.chosen)] if _is_name(side) else [])} for side in sides]
+    for position, row in enumerate(table.iloc[:_MOST_TITLE_ROWS].to_numpy().tolist()):
+        has_source, has_target = (not each.isdisjoint(map(fold, row)) for each in names)
+        # Among sources alone, "word" or "question" is more likely one of them.
+        if (has_source and has_target) or (table.shape[1] == 1 and fold(row[0]) in (sides[0].role, sides[0].chosen)):
+            if table.shape[1] == 1 and position and not is_table_file(path):
+                break
+            if position:
+                notes = [*notes, f"Left out {count(position, 'row')} above the header."]
+            table = table.iloc[position + 1 :].set_axis(row, axis="columns")
+            table = table[(table != row).any(axis=1)]
+            break
+    table.attrs["notes"] = notes
+    return table
+
+
+def _split_at_tabs(text: str, path: Path) -> pd.DataFrame:
+    """Commas and quotes are text here, unless every quote is where a spreadsheet would have put it."""
+    rows = {number: line.rstrip().split("\t") for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    if not rows:
+        raise ValueError(f"Cannot read {path}: it is empty.")
+    if (widest := max(map(len, rows.values()))) > 100:
+        raise ValueError(f"Cannot read {path}: it has a line of {widest:,} cells, and the limit is 100.")
+    if '"' in text and all(_QUOTED.fullmatch(cell) for row in rows.values() for cell in row if '"' in cell):
+        rows = {n: [cell[1:-1].replace('""', '"') if '"' in cell else cell for cell in row] for n, row in rows.items()}
+    return pd.DataFrame(list(rows.values()), list(rows))
+
+
+def _is_name(side: Side) -> bool:
+    return side.chosen is not None and not side.chosen.isdecimal()
+
+
+def _from_table(table: pd.DataFrame, sides: tuple[Side, Side], paired: bool) -> Pairs:
+    notes = list(table.attrs.get("notes", []))
+    columns = [as_text(table.iloc[:, position]) for position in range(table.shape[1])]
+    in_use = [position for position, column in enumerate(columns) if (column != "").any()] or [0]
+    if not columns:
+        raise ValueError("The table has no columns.")
+    if not paired and len(in_use) == 1:
+        found: list[int | None] = [in_use[0], None]
+    else:
+        found = [_find(table, sides[0]), _find(table, sides[1], needed=paired)]
+        free = [position for position in in_use if position not in found]
+        if len(free) > found.count(None) and (found[0] is None or (paired and found[1] is None)):
+            place = table.index[(columns[free[-1]] != "").to_numpy(bool).argmax()]
+            flags = ", or choose two with --source and --target" if sides[0].role == SOURCE.role else ""
+            raise ValueError(
+                f"There are {len(in_use)} columns, as in row {place}, where two are needed. "
+                f"Name them {sides[0].role} and {sides[1].role} in a header{flags}."
+            )
+        found = [free.pop(0) if position is None and free else position for position in found]
+        if paired and found[0] == found[1]:
+            raise ValueError(f"The {sides[0].role} and the {sides[1].role} cannot be the same column.")
+    sources, targets = ([""] * len(table) if at is None else columns[at].tolist() for at in found)
+    return Pairs(sources, targets, [f"row {label}" for label in table.index], notes)
+
+
+def _find(table: pd.DataFrame, side: Side, needed: bool = True) -> int | None:
+    names = [fold(name) if isinstance(name, str) else None for name in table.columns]
+    if side.chosen is None:
+        usual = [position for position, name in enumerate(names) if name in side.usual_names]
+        return names.index(side.role) if side.role in names else usual[0] if len(usual) == 1 else None
+    if fold(side.chosen) in names:
+        return names.index(fold(side.chosen))
+    if side.chosen.isdecimal() and 1 <= int(side.chosen) <= len(names):
+        return int(side.chosen) - 1
+    if not needed:
+        return None
+    shown = listing(list(table.columns) if any(names) or table.empty else table.iloc[0].tolist())
+    raise ValueError(f"There is no column {quote(side.chosen)} for the {side.role}. The first row holds {shown}.")
+
+
+def _from_values(data: Any, sides: tuple[Side, Side], paired: bool) -> Pairs:
+    try:
+        items = list(data)
+        if items and not any(isinstance(item, str | os.PathLike) for item in items):
+            sources, targets = zip(*items, strict=True)
+        elif paired and items:
+            raise ValueError
+        else:
+            sources, targets = tuple(items), ("",) * len(items)
+    except (TypeError, ValueError):
+        first, second = (side.role for side in sides)
+        apart = f"{first}s with their {second}s as a second argument" if paired else f"{first}s"
+        raise ValueError(
+            f"Expected a file, a DataFrame, a list of ({first}, {second}), or a list of {apart}."
+        ) from None
+    places = [f"example {number}" for number in range(1, len(items) + 1)]
+    return Pairs(_texts(sources, sides[0]), _texts(targets, sides[1]), places, [])
+
+
+def _texts(values: Any, side: Side) -> list[str]:
+    if isinstance(values, str) or not hasattr(values, "__iter__"):
+        raise ValueError(f"The {side.role}s must be a list of texts, not {quote(values)}.")
+    values = list(values)
+    for number, value in enumerate(values, 1):
+        if not isinstance(value, str | os.PathLike):
+            raise ValueError(f"The {side.role} of example {number} must be a str, not {type(value).__name__}.")
+    return [str(value).strip() for value in values]

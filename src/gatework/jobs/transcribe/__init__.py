@@ -1,0 +1,1 @@
+"""From recordings or line images to text."""

@@ -1,0 +1,212 @@
+"""The transcription job."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gatework import cells
+from gatework.data import audio, images
+from gatework.data.columns import count, quote
+from gatework.data.listings import Listing, read_listing
+from gatework.data.ragged import Ragged
+from gatework.data.vocabulary import Vocabulary, commonest
+from gatework.graph.trace import Cell, SavedCell, trace
+from gatework.jobs.base import Job
+from gatework.jobs.training import Rows, Schedule, train
+from gatework.jobs.transcribe.distortion import distort
+from gatework.jobs.transcribe.network import STRIDES, GridReader, LineReader, Reader
+from gatework.jobs.transduction import error_rates, hold_out, sized_batches
+from gatework.nn import ctc_beam_search, ctc_loss
+
+_BLANK = 0  # the number that a vocabulary reserves
+_PASSES = 80
+_FEWEST_STEPS = 1500
+_MOST_STEPS_READ = 20_000_000  # of pictures, over a whole run, which keeps it to minutes on a CPU
+_FILES_AT_ONCE = 256
+_STEPS_AT_ONCE = 16_384
+
+
+class Alignment(NamedTuple):
+    name: str
+    picture: NDArray[np.float32]  # [steps, bands]: low to high frequencies, or the top to the bottom of an image
+    classes: list[str]  # "" for the blank, and then the characters
+    probabilities: NDArray[np.float32]  # [frames, classes]; the frames cover the steps evenly
+    text: str
+
+
+@dataclass(eq=False, kw_only=True)
+class Transcriber(Job[Reader]):
+    """Writes down the speech in audio files, or the writing in images of one line each, by character and with CTC.
+
+    Its data is a table of `path` and `text`, a list of such pairs, or a list of paths with their texts as a second
+    argument. A cell for grids, such as "mdlstm", scans in two dimensions; any other runs both ways along the line.
+    """
+
+    name: ClassVar[str] = "transcribe"
+
+    def fit(self, data: Any, texts: Any = None) -> Self:
+        """Learn from files and their texts. Given a thousand or more, some are held out to choose the weights to keep."""
+        listing = self._read(data, texts, labelled=True)
+        with self._fitting(listing.names, listing.texts, [file.stat().st_size for file in listing.files]) as session:
+            pictures, needed, usable = self._learn_facts(listing)
+            labels = Ragged([self._vocabulary.encode(text) for text in listing.texts])
+            training, held_out = (usable[rows] for rows in hold_out([listing.files[row] for row in usable], self.seed))
+            session.say(
+                f"Read {count(len(usable), self._noun)}, of which {len(held_out):,} are held out. "
+                f"Their texts use {count(len(self._vocabulary.symbols), 'character')}."
+            )
+            least, total = torch.from_numpy(needed * self.facts["stride"]), int(pictures.lengths[training].sum())
+            size = int(np.clip(20 * total / len(training), 256, 4096))
+            steps = self.steps or max(_FEWEST_STEPS, min(_PASSES * total, _MOST_STEPS_READ) // size)
+            network = self._start(session)
+
+            def loss(rows: Rows) -> tuple[Tensor, float]:
+                x, lengths = _batch(pictures, rows)
+                if network.training:
+                    x, lengths = distort(x, lengths, least[rows], self.facts["medium"])
+                logits, frames = network(x.to(session.device), lengths)
+                targets, sizes = labels.padded(rows)
+                summed = ctc_loss(logits, targets, frames, torch.from_numpy(sizes), _BLANK, "sum", batch_first=True)
+                return summed, float(np.maximum(sizes, 1).sum())
+
+            # In training a short picture is stretched to fit its text, and in validation it is not.
+            held_out = held_out[-(-pictures.lengths[held_out] // self.facts["stride"]) >= needed[held_out]]
+
+            def validate() -> float:
+                parts = [loss(rows) for rows in sized_batches(held_out, pictures.lengths, _STEPS_AT_ONCE)]
+                return sum(float(summed) for summed, _ in parts) / sum(terms for _, terms in parts)
+
+            train(
+                session,
+                network,
+                lambda rng: sized_batches(training, pictures.lengths, size, rng),
+                loss,
+                Schedule(steps, self.learning_rate or 5e-3, weight_decay=0.05, average=0.05),
+                validate=validate if len(held_out) else None,
+            )
+        return self
+
+    def predict(self, data: Any) -> list[str]:
+        """The text of each file in a table or a list of paths, or of one audio file or image."""
+        return self._transcribe(self._read(data, labelled=False))
+
+    def evaluate(self, data: Any, texts: Any = None) -> dict[str, float]:
+        """The share of files with any mistake, and edit distances over the texts' length, in characters and in words.
+
+        The baseline always gives the commonest text in training.
+        """
+        listing, scores = self._read(data, texts, labelled=True), {}
+        ours = self._transcribe(listing)
+        for prefix, outputs in (("", ours), ("baseline_", [self.facts["commonest"]] * len(ours))):
+            by_character = error_rates(outputs, [[text] for text in listing.texts])
+            by_word = error_rates([text.split() for text in outputs], [[text.split()] for text in listing.texts])
+            names = (f"{prefix}{unit}_error" for unit in ("sequence", "token", "word"))
+            scores |= dict(zip(names, (*by_character, by_word[1]), strict=True))
+        return scores | {"examples": len(ours)}
+
+    @property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.facts["characters"])
+
+    @property
+    def _noun(self) -> str:
+        return {"audio": "recording", "image": "image"}[self.facts["medium"]]
+
+    def _build(self) -> Reader:
+        stride, classes = self.facts["stride"], len(self._vocabulary)
+        if self.facts["is_grid"]:
+            return GridReader(self._saved_cell or self._grid_cell(), stride, self.hidden_size or 32, classes)
+        bands = {"audio": audio.BANDS, "image": images.HEIGHT}[self.facts["medium"]]
+        return LineReader(self._recurrent, bands, stride, self.hidden_size or 96, classes)
+
+    def _grid_cell(self) -> Cell | SavedCell:
+        if self.cell == "mdlstm":
+            return cells.mdlstm.with_options(stable=True)  # Graves's own overflows along a wide line
+        cell: Cell | SavedCell = getattr(cells, self.cell) if isinstance(self.cell, str) else self.cell
+        return cell
+
+    def _is_grid(self) -> bool:
+        """Whether the cell takes each state twice and returns it once."""
+        for axes in (None, 2):
+            with contextlib.suppress(ValueError):  # a fault of any other kind is met again on building
+                trace(self._grid_cell(), 32, self.hidden_size or 32, axes)
+                return axes == 2
+        return False
+
+    def _read(self, data: Any, texts: Any = None, *, labelled: bool) -> Listing:
+        listing = read_listing(data, texts, labelled=labelled)
+        for note in listing.notes:
+            self._say(note)
+        return listing
+
+    def _pictures(self, files: Sequence[Path]) -> Ragged:
+        top = self.facts["top_hertz"]
+        pictures = (audio.read_spectrogram(file, top) if top else images.read_line(file) for file in files)
+        return Ragged([picture.astype(np.float16) for picture in pictures])
+
+    def _learn_facts(self, listing: Listing) -> tuple[Ragged, Rows, Rows]:
+        """The pictures, the frames that CTC needs for each text, and the rows whose pictures can hold their texts."""
+        medium = listing.medium or "audio"
+        self.facts = {
+            "medium": medium,
+            "top_hertz": min(map(audio.highest_frequency, listing.files)) if medium == "audio" else None,
+            "is_grid": self._is_grid(),
+            "characters": sorted(commonest(listing.texts)),
+            "commonest": Counter(listing.texts).most_common(1)[0][0],
+        }
+        pictures = self._pictures(listing.files)
+        needed = np.array([len(text) + sum(a == b for a, b in pairwise(text)) for text in listing.texts])
+        # Fewer frames are faster and learn sooner, as long as nearly every text has room to spare.
+        room = np.quantile(pictures.lengths / np.maximum(needed, 1), 0.05, method="higher")
+        stride = self.facts["stride"] = next((stride for stride in STRIDES if room >= 1.1 * stride), 1)
+        crowded = np.flatnonzero(2 * pictures.lengths < needed * stride)
+        if len(crowded):
+            name, text = listing.names[crowded[0]], listing.texts[crowded[0]]
+            problem = f"too short for the text, starting with {quote(name)} for {quote(text)}"
+            if 2 * len(crowded) >= len(needed):
+                raise ValueError(f"{len(crowded):,} of the files are {problem}. An image must hold a single line")
+            self._say(f"Left out {count(len(crowded), self._noun)} {problem}.")
+        return pictures, needed, np.setdiff1d(np.arange(len(needed)), crowded)
+
+    def _transcribe(self, listing: Listing) -> list[str]:
+        found = {row: alignment.text for row, alignment in self._run(listing)}
+        return [found[row] for row in range(len(found))]
+
+    def _align(self, data: Any, most: int | None = None) -> list[Alignment]:
+        """The first `most` files of `data`, each with its text and every frame's probabilities."""
+        listing = self._read(data, labelled=False)
+        found = dict(self._run(listing._replace(files=listing.files[:most])))
+        return [found[row] for row in range(len(found))]
+
+    def _run(self, listing: Listing) -> Iterator[tuple[int, Alignment]]:
+        """Each file's row and what was made of it, in no order."""
+        network, vocabulary = self.network, self._vocabulary
+        if listing.medium not in (None, self.facts["medium"]):
+            raise ValueError(f"this model reads {self._noun}s, and {quote(listing.names[0])} is not one")
+        device, classes = next(network.parameters()).device, ["", *vocabulary.symbols]
+        for start in range(0, len(listing.files), _FILES_AT_ONCE):
+            pictures = self._pictures(listing.files[start : start + _FILES_AT_ONCE])
+            for rows in sized_batches(np.arange(len(pictures)), pictures.lengths, _STEPS_AT_ONCE):
+                x, lengths = _batch(pictures, rows)
+                with torch.no_grad():
+                    logits, frames = network(x.to(device), lengths)
+                found = ctc_beam_search(logits, frames, blank=_BLANK, batch_first=True)
+                probabilities = logits.softmax(-1).cpu().numpy()
+                for at, row in enumerate((start + rows).tolist()):
+                    text = " ".join("".join(vocabulary.decode(found[at][0].tokens)).split())
+                    picture = x[at, : lengths[at]].numpy()
+                    yield row, Alignment(listing.names[row], picture, classes, probabilities[at, : frames[at]], text)
+
+
+def _batch(pictures: Ragged, rows: Rows) -> tuple[Tensor, Tensor]:
+    padded, lengths = pictures.padded(rows)
+    return torch.from_numpy(padded).float(), torch.from_numpy(lengths)

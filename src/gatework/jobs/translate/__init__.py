@@ -1,0 +1,1 @@
+"""From one sequence of symbols to another."""
