@@ -1,0 +1,49 @@
+"""The checker must itself fail when something is wrong."""
+
+import pytest
+import torch
+
+import gatework as gw
+from gatework.cpu import maths
+from gatework.graph import derivative
+from gatework.testing import check_cell
+
+
+def fresh_cell(factor):
+    """Kernels are kept by their graph, so each planted fault needs a graph of its own."""
+    return gw.cell(lambda p, x, h: gw.tanh(p.linear("h", x, h) * factor))
+
+
+def test_a_planted_wrong_gradient_is_caught(monkeypatch):
+    monkeypatch.setitem(derivative.RULES, "tanh", lambda y, g, v: [g * (1 - y * y * 0.9999)])
+    with pytest.raises(AssertionError, match="back end 'auto': the gradient of"):
+        check_cell(fresh_cell(1.001))
+
+
+def test_a_gradient_that_all_back_ends_get_wrong_is_caught(monkeypatch):
+    monkeypatch.setattr(torch, "tanh", lambda v, tanh=torch.tanh: tanh(v) + 1e-4 * (v - v.detach()))
+    with pytest.raises(AssertionError, match="finite differences"):
+        check_cell(fresh_cell(1.002))
+
+
+def test_a_planted_wrong_result_is_caught(monkeypatch):
+    monkeypatch.setitem(maths.OPERATIONS, "tanh", lambda v: maths.tanh(v) * 1.000001)
+    with pytest.raises(AssertionError, match="the output differs from the interpreter's"):
+        check_cell(fresh_cell(1.003))
+
+
+def test_equations_that_give_nan_are_reported():
+    with pytest.raises(AssertionError, match="NaN or infinite"):
+        check_cell(gw.cell(lambda p, x, h: gw.log(p.linear("h", x, h))))
+
+
+def test_masks_and_stopped_gradients_pass_and_the_random_state_is_kept():
+    @gw.cell
+    def noisy(p, x, h):
+        n = gw.tanh(p.linear("n", x, h * p.mask("drop", 0.3)) + gw.stop_gradient(h))
+        keep = p.mask("zone", 0.2, per="step")
+        return keep * n + (1 - keep) * h
+
+    before = torch.get_rng_state()
+    check_cell(noisy)
+    assert torch.equal(torch.get_rng_state(), before)
