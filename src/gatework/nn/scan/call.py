@@ -27,6 +27,7 @@ class Scan(NamedTuple):
     batch_sizes: Tensor | None = None
     grid: Sequence[int] = ()  # the shape of which the time axis is the flattening
     recompute: bool = False
+    triton: bool = False  # whether the kernels are Triton's. Only routing sets this
 
 
 class Tensors(NamedTuple):

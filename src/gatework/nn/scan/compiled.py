@@ -32,7 +32,7 @@ _BYTE = torch.empty(0, dtype=torch.uint8, device="cpu")
 def forward(scan: Scan, tensors: Tensors, wanted: Wanted | None) -> tuple[list[Tensor], Tensor | None]:
     """The results and, if gradients are `wanted`, the tape."""
     inputs, states, parameters = tensors
-    flat, extent, count = [*inputs, *states, *parameters], _extent(scan, inputs[0]), torch.get_num_threads()
+    flat, extent, count = [*inputs, *states, *parameters], extent_of(scan, inputs[0]), torch.get_num_threads()
     call = _prepared.get(key := _key(scan, extent, len(inputs), len(states), flat, count, wanted))
     if call is None:
         check(scan, tensors)
@@ -63,7 +63,7 @@ def backward(
     ]
     gradients += [None if gradient is None else _dense(_real(gradient)) for gradient in given[len(widths) :]]
     flat = [*inputs, *states, *parameters, *(tape if gradient is None else gradient for gradient in gradients)]
-    extent, count = _extent(scan, x), _threads_of(tape)
+    extent, count = extent_of(scan, x), _threads_of(tape)
     call = _prepared.get(key := _key(scan, extent, len(inputs), len(states), flat, count, wanted))
     if call is None:
         check(scan, tensors)  # again, since an assignment to `.data` may have changed them
@@ -72,7 +72,7 @@ def backward(
             return backward(scan, dense, wanted, tape, gradients)
         call = _remember(key, prepared.backward(scan, tensors, extent, count, wanted, gradients))
     if len(tape) != call.tape_size:
-        raise MismatchError(_CHANGED_TAPE)
+        raise MismatchError(CHANGED_TAPE)
     results = _allocate(call, x)
     call.launch(extent, _addresses([*flat, *results, tape]))
     if wanted.inputs[:1] == (0,):
@@ -95,7 +95,7 @@ def _remember(key: Hashable, call: Prepared) -> Prepared:
     return call
 
 
-def _extent(scan: Scan, x: Tensor) -> Extent:
+def extent_of(scan: Scan, x: Tensor) -> Extent:
     shape = x.shape
     if scan.batch_sizes is not None:
         return extents.packed(shape[0], scan.batch_sizes.numpy(force=True))
@@ -118,7 +118,7 @@ def _allocate(call: Prepared, x: Tensor) -> list[Tensor]:
     return results
 
 
-_CHANGED_TAPE = "what the forward pass saved has been changed, perhaps by a saved-tensor hook. Keep it as it is"
+CHANGED_TAPE = "what the forward pass saved has been changed, perhaps by a saved-tensor hook. Keep it as it is"
 
 
 def _threads_of(tape: Tensor) -> int:
@@ -126,7 +126,7 @@ def _threads_of(tape: Tensor) -> int:
         count = ctypes.c_int64.from_address(_addresses([tape])[0]).value
         if 0 < count < 1 << 16:
             return count
-    raise MismatchError(_CHANGED_TAPE)
+    raise MismatchError(CHANGED_TAPE)
 
 
 def _addresses(tensors: Sequence[Tensor]) -> list[int]:

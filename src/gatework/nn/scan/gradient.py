@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gatework.cpu.passes import Wanted
-from gatework.nn.scan import compiled, modes, operators, reference
+from gatework.nn.scan import compiled, gpu, modes, operators, reference
 from gatework.nn.scan.call import Scan, Tensors, check, split
 
 
@@ -29,9 +29,8 @@ class _Scan(torch.autograd.Function):
         tensors = split(flat, inputs, states)
         if torch.is_grad_enabled() or modes.is_transformed() or modes.is_batched(given):
             return None, *_through_reference(scan, tensors, ctx.needs_input_grad[1:], given)
-        found = (operators if modes.is_observed([*flat, *given]) else compiled).backward(
-            scan, tensors, wanted, tape, given
-        )
+        kernels: Any = operators if modes.is_observed([*flat, *given]) else gpu if scan.triton else compiled
+        found = kernels.backward(scan, tensors, wanted, tape, given)
         for_inputs: list[Tensor | None] = [None] * inputs
         for index, gradient in zip(wanted.inputs, found, strict=False):
             for_inputs[index] = gradient
@@ -47,7 +46,7 @@ def run(scan: Scan, tensors: Tensors) -> Sequence[Tensor]:
     """The scan on the kernels, with a gradient if any of its tensors needs one."""
     inputs, states, parameters = tensors
     flat = [*inputs, *states, *parameters]
-    kernels: Any = compiled
+    kernels: Any = gpu if scan.triton else compiled
     if modes.is_observed(flat):
         check(scan, tensors)
         kernels = operators

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from gatework.cpu import extent
 from gatework.cpu.passes import Wanted, passes_for
-from gatework.nn.scan import compiled, prepared
+from gatework.nn.scan import compiled, gpu, prepared
 from gatework.nn.scan.call import Scan, Tensors
 
-SCAN = "str graph, int directions, Tensor? lengths, Tensor? batch_sizes, SymInt[] grid, bool recompute"
+SCAN = "str graph, int directions, Tensor? lengths, Tensor? batch_sizes, SymInt[] grid, bool recompute, bool triton"
 TENSORS = "Tensor[] inputs, Tensor[] states, Tensor[] parameters"
 _WANTED = "int[] wanted_inputs, bool wanted_parameters"
 
@@ -42,7 +42,9 @@ def checked_lengths(lengths: Tensor, steps: int) -> Tensor:
 
 def _forward(*arguments: Any) -> list[Tensor]:
     scan, tensors, (saves, inputs, parameters) = unpack(arguments)
-    results, tape = compiled.forward(scan, tensors, Wanted(tuple(inputs), parameters) if saves else None)
+    results, tape = (gpu if scan.triton else compiled).forward(
+        scan, tensors, Wanted(tuple(inputs), parameters) if saves else None
+    )
     return results if tape is None else [*results, tape]
 
 
@@ -54,7 +56,9 @@ def _forward_shapes(*arguments: Any) -> list[Tensor]:
     else:
         batch = torch.library.get_ctx().new_dynamic_size()
     results = [x.new_empty(shape) for shape in prepared.result_shapes(scan, x, batch)]
-    if saves:
+    if saves and scan.triton:
+        results.append(x.new_empty(gpu.tape_shape(scan, x, Wanted(tuple(inputs), parameters), batch)))
+    elif saves:
         passes = passes_for(scan.text, x.element_size(), Wanted(tuple(inputs), parameters))
         results.append(x.new_empty(prepared.tape_size(scan, passes, x, batch), dtype=torch.uint8))
     return results
@@ -62,7 +66,7 @@ def _forward_shapes(*arguments: Any) -> list[Tensor]:
 
 def _backward(*arguments: Any) -> list[Tensor]:
     scan, tensors, (inputs, parameters, tape, given) = unpack(arguments)
-    return compiled.backward(scan, tensors, Wanted(tuple(inputs), parameters), tape, given)
+    return (gpu if scan.triton else compiled).backward(scan, tensors, Wanted(tuple(inputs), parameters), tape, given)
 
 
 def _backward_shapes(*arguments: Any) -> list[Tensor]:
@@ -88,12 +92,12 @@ def _refuse_gradient(ctx: object, *gradients: object) -> None:
 
 
 for _schema, _real, _shapes, _devices in (
-    (f"forward({SCAN}, {TENSORS}, bool saves, {_WANTED}) -> Tensor[]", _forward, _forward_shapes, "CPU"),
+    (f"forward({SCAN}, {TENSORS}, bool saves, {_WANTED}) -> Tensor[]", _forward, _forward_shapes, ("cpu", "cuda")),
     (
         f"backward({SCAN}, {TENSORS}, {_WANTED}, Tensor tape, Tensor?[] given) -> Tensor[]",
         _backward,
         _backward_shapes,
-        "CPU",
+        ("cpu", "cuda"),
     ),
     (
         "checked_lengths(Tensor lengths, SymInt steps) -> Tensor",
@@ -102,8 +106,8 @@ for _schema, _real, _shapes, _devices in (
         "default",
     ),
 ):
-    _name = f"gatework::{library.define(_schema)}"  # type: ignore[no-untyped-call]
-    torch.library.impl(_name, _devices.lower(), _real, lib=library)
+    _name = f"gatework::{library.define(_schema, tags=(torch.Tag.cudagraph_unsafe,))}"  # type: ignore[no-untyped-call]
+    torch.library.impl(_name, _devices, _real, lib=library)
     torch.library.register_fake(_name, _shapes, lib=library)
 torch.library.register_autograd("gatework::forward", _refuse_gradient, lib=library)
 torch.library.register_vmap(

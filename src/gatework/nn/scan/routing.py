@@ -8,39 +8,47 @@ from torch import Tensor
 
 from gatework import _backend
 from gatework.nn import onnx_export
-from gatework.nn.scan import gradient, modes, operators, reference
+from gatework.nn.scan import gpu, gradient, modes, operators, reference
 from gatework.nn.scan.call import Scan, Tensors, check
 
 
 def run(scan: Scan, tensors: Tensors) -> Sequence[Tensor]:
     """The outputs, each [*lead, directions * width], followed by the final states. Tensors are float32 or float64."""
-    plain = _backend.choice.name == "reference"
+    name = _backend.choice.name
     if torch.compiler.is_compiling():
-        return torch.ops.gatework.scan(*scan, *tensors, plain)  # type: ignore[no-any-return]
-    return _route(scan, tensors, plain)
+        return torch.ops.gatework.scan(*scan, *tensors, name or "auto")  # type: ignore[no-any-return]
+    return _route(scan, tensors, name)
 
 
-def _route(scan: Scan, tensors: Tensors, plain: bool) -> Sequence[Tensor]:
+def _route(scan: Scan, tensors: Tensors, name: str | None) -> Sequence[Tensor]:
     x, is_exporting = tensors.inputs[0], onnx_export.is_exporting()
-    if x.is_cpu and not (plain or is_exporting or modes.is_transformed()):
-        return gradient.run(scan, tensors)
+    if name != "reference" and not (is_exporting or modes.is_transformed()):
+        if name is None and x.is_cpu:  # the usual call, of which nobody keeps a note
+            return gradient.run(scan, tensors)
+        if name == "triton" and gpu.can_run(scan, x):
+            _backend.note("triton")
+            return gradient.run(scan._replace(triton=True), tensors)
+        if x.is_cpu:
+            _backend.note("cpu")
+            return gradient.run(scan, tensors)
     check(scan, tensors)
     if is_exporting:
         return onnx_export.run(scan, tensors)
     if scan.lengths is not None:
         scan = scan._replace(lengths=operators.checked_lengths(scan.lengths, x.shape[0]))
+    _backend.note("reference")
     return reference.run(scan, tensors)
 
 
 def _scan(*arguments: Any) -> list[Tensor]:
-    scan, tensors, (plain,) = operators.unpack(arguments)
-    return list(_route(scan, tensors, plain))
+    scan, tensors, (name,) = operators.unpack(arguments)
+    return list(_route(scan, tensors, name))
 
 
 # The compiler and the exporter see one opaque operator. It is a composite, so the route is chosen when it runs, or is
 # traced further: an exported program is as right under jvp, or with a gradient that it was not exported with, as a layer.
 torch.library.define(
-    "gatework::scan", f"({operators.SCAN}, {operators.TENSORS}, bool reference) -> Tensor[]", lib=operators.library
+    "gatework::scan", f"({operators.SCAN}, {operators.TENSORS}, str backend) -> Tensor[]", lib=operators.library
 )
 for _key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
     torch.library.impl("gatework::scan", _key, _scan, lib=operators.library)
