@@ -6,7 +6,7 @@ import torch
 import gatework as gw
 from gatework.cpu import maths
 from gatework.graph import derivative
-from gatework.testing import check_cell
+from gatework.testing import check, check_cell
 
 
 def fresh_cell(factor):
@@ -30,6 +30,15 @@ def test_a_planted_wrong_result_is_caught(monkeypatch):
     monkeypatch.setitem(maths.OPERATIONS, "tanh", lambda v: maths.tanh(v) * 1.000001)
     with pytest.raises(AssertionError, match="the output differs from the interpreter's"):
         check_cell(fresh_cell(1.003))
+
+
+def test_triton_is_checked_where_it_can_run(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(check, "_back_ends", lambda: [("triton", "cpu")])  # in its interpreter
+    monkeypatch.setattr(check, "_MODES", [(torch.float64, True)])
+    monkeypatch.setitem(derivative.RULES, "tanh", lambda y, g, v: [g * (1 - y * y * 0.9999)])
+    with pytest.raises(AssertionError, match="back end 'triton': the gradient of"):
+        check_cell(fresh_cell(1.004))
 
 
 def test_equations_that_give_nan_are_reported():

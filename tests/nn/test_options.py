@@ -47,7 +47,9 @@ def test_each_padded_row_equals_that_row_alone_even_if_the_padding_is_nan():
         own = tuple(state[:, row] for state in hx)
         y, finals = theirs(x[:length, row], own) if length else (x[:0, row], own)
         rows.append([torch.nn.functional.pad(y, (0, 0, 0, 9 - length)), *finals])
-    expected = with_gradients([torch.stack(parts, 1) for parts in zip(*rows, strict=True)], [x, *hx, *theirs.parameters()])
+    expected = with_gradients(
+        [torch.stack(parts, 1) for parts in zip(*rows, strict=True)], [x, *hx, *theirs.parameters()]
+    )
     assert_same(with_gradients(layer(padded, hx, lengths=lengths), [x, *hx, *layer.parameters()]), expected)
 
 

@@ -1,12 +1,14 @@
 """`check_cell`: a cell's layers, on each back end, against the oracle."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 
 from gatework._backend import backend
+from gatework.gpu import cuda
 from gatework.graph.trace import Cell, trace
 from gatework.nn.multidimensional import Recurrent2D
 from gatework.nn.recurrent import Recurrent
@@ -14,6 +16,7 @@ from gatework.nn.variants import Variant
 from gatework.testing.oracle import Array, Images, Oracle, Sequences
 
 _STEPS, _LENGTHS, _IMAGE = 5, (3, 5, 0, 1), (2, 3)
+_MODES = (torch.float64, True), (torch.float32, True), (torch.float32, False)  # the type, and whether in training
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}  # of a tensor's norm, or of 1 if that is less
 _SLOPE_TOLERANCE = 1e-6
 
@@ -27,17 +30,20 @@ def check_cell(cell: Cell, input_size: int | None = None, hidden_size: int = 12,
     the two to be equal. Torch's random state is left as it was.
     """
     input_size, axes = _fit(cell, input_size, hidden_size)
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-        for dtype, training in ((torch.float64, True), (torch.float32, True), (torch.float32, False)):
-            case = _Case(cell, (input_size, hidden_size), axes, dtype, training, seed)
-            reference = case.check_results("reference")
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count())), torch.inference_mode(False):
+        for (name, device), (dtype, training) in product(_back_ends(), _MODES):
+            case = _Case(cell, (input_size, hidden_size), axes, device, dtype, training, seed)
+            reference, gradients = case.check_results("reference"), case.check_results(name)
+            for key, gradient in gradients.items():
+                case.check_close(name, f"the gradient of {key}", gradient, reference[key], "the reference's")
             if dtype is torch.float64:
-                case.check_slopes("reference", reference)
-            gradients = case.check_results("auto")
-            for name, gradient in gradients.items():
-                case.check_close("auto", f"the gradient of {name}", gradient, reference[name], "the reference's")
-            if dtype is torch.float64:
-                case.check_slopes("auto", gradients)
+                case.check_slopes(name, gradients)
+
+
+def _back_ends() -> list[tuple[str, str]]:
+    """The compiled back ends that can run here, each with its device."""
+    has_triton = torch.cuda.is_available() and cuda.obstacle(torch.device("cuda")) is None
+    return [("auto", "cpu"), *[("triton", "cuda")] * has_triton]
 
 
 def _fit(cell: Cell, input_size: int | None, hidden_size: int) -> tuple[int, int | None]:
@@ -57,13 +63,20 @@ class _Case:
     """A layer and a call to it, with what should come of that. Only in training are gradients taken."""
 
     def __init__(
-        self, cell: Cell, sizes: tuple[int, int], axes: int | None, dtype: torch.dtype, training: bool, seed: int
+        self,
+        cell: Cell,
+        sizes: tuple[int, int],
+        axes: int | None,
+        device: str,
+        dtype: torch.dtype,
+        training: bool,
+        seed: int,
     ) -> None:
         self._dtype, self._seed, self._rng = dtype, seed, np.random.default_rng(seed)
         self._title = f"cell {cell.__name__}, in {'training' if training else 'evaluation'} and {dtype}"
         traced, batch = trace(cell, *sizes, axes), len(_LENGTHS)
         graph = traced.training if training else traced.evaluation
-        torch.default_generator.manual_seed(seed)
+        torch.manual_seed(seed)
         self._layer: torch.nn.Module
         self._options: dict[str, Any] = {}
         call: Sequences | Images
@@ -82,9 +95,11 @@ class _Case:
         self._layer.train(training)
         for name, parameter in self._layer.named_parameters():  # moved, since a weight of 0 would hide a wrong path
             arrays[name] = parameter.detach().numpy() + self._rng.uniform(0, 0.1, parameter.shape)
-        self._tensors = {name: torch.tensor(v, dtype=dtype, requires_grad=training) for name, v in arrays.items()}
+        self._tensors = {
+            name: torch.tensor(v, dtype=dtype, device=device, requires_grad=training) for name, v in arrays.items()
+        }
 
-        torch.default_generator.manual_seed(seed)
+        torch.manual_seed(seed)
         keys = Variant.of(graph).draw_keys(self._tensors["input"], len(prefixes), steps, batch)
         arrays = {name: _array(tensor) for name, tensor in self._tensors.items()}
         self._oracle = Oracle(graph, call, prefixes, arrays, [_array(key) for key in keys])
@@ -99,10 +114,10 @@ class _Case:
         parameters = {key: self._tensors[key] for key, _ in self._layer.named_parameters()}
         hx = tuple(tensor for key, tensor in self._tensors.items() if key.startswith("hx["))
         arguments = (self._tensors["input"], hx) if self._options else (self._tensors["input"],)
-        torch.default_generator.manual_seed(self._seed)
+        torch.manual_seed(self._seed)
         with backend(name), torch.set_grad_enabled(self._layer.training):
             results = _flat(torch.func.functional_call(self._layer, parameters, arguments, self._options))
-            loss = sum((torch.tensor(w) * result).sum() for w, result in zip(self._weights, results, strict=True))
+            loss = sum((result.new_tensor(w) * result).sum() for w, result in zip(self._weights, results, strict=True))
         for what, result, expected in zip(self._names, results, self._oracle.results, strict=False):
             self.check_close(name, what, _array(result), expected, "the interpreter's")
         if not self._layer.training:
@@ -129,7 +144,7 @@ class _Case:
 
 
 def _array(tensor: torch.Tensor) -> Array:
-    return tensor.detach().double().numpy()
+    return tensor.double().numpy(force=True)
 
 
 def _flat(results: Any) -> Sequence[torch.Tensor]:

@@ -28,7 +28,7 @@ class Sequences(NamedTuple):
         y = np.zeros((*x.shape[:2], 2, graph.outputs[0].width))
         finals = [arrays[f"hx[{index}]"].copy() for index in range(len(graph.states))]
         for direction, (row, length) in product(range(2), enumerate(self.lengths)):
-            states = [final[direction, row] for final in finals]
+            states = [final[direction, row].copy() for final in finals]
             for t in range(length)[:: -1 if direction else 1]:
                 if self.resets is not None and t + direction < length and self.resets[t + direction, row]:
                     states = _initial(graph)

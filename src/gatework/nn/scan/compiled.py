@@ -131,9 +131,9 @@ def _threads_of(tape: Tensor) -> int:
 
 def _addresses(tensors: Sequence[Tensor]) -> list[int]:
     addresses = [tensor.data_ptr() for tensor in tensors]
-    if 0 in addresses:
-        for tensor in tensors:
-            if tensor.numel() and not tensor.data_ptr():
+    if min(addresses) < 1 << 36:  # perhaps only an offset into storage that was freed, as sharded training does
+        for tensor, address in zip(tensors, addresses, strict=True):
+            if address == tensor.storage_offset() * tensor.element_size() and tensor.numel():
                 raise MismatchError(f"a tensor of shape {list(tensor.shape)} has no memory behind it")
     return addresses
 
