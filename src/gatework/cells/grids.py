@@ -12,6 +12,8 @@ from gatework.graph.language import Value
 from gatework.graph.scope import Scope
 from gatework.graph.trace import Cell, cell
 
+_GATES = {"i": "input", "f": "forget", "l": "blend", "o": "output"}
+
 
 @cell
 def mdlstm(
@@ -42,7 +44,9 @@ def _multidimensional(
     p: Scope, x: Value, hs: Sequence[Value], cs: Sequence[Value], stable: bool
 ) -> tuple[Value, Value]:
     def gate(name: str) -> Value:
-        return gw.sigmoid(p.linear(name, x, *hs))
+        value = gw.sigmoid(p.linear(name, x, *hs))
+        p.record(**{_GATES[name[0]] + name[1:]: value})
+        return value
 
     i = gate("i")
     if not stable or len(cs) == 1:
@@ -57,6 +61,7 @@ def _multidimensional(
         kept = gate("f") * reduce(add, (share * c for share, c in zip(shares, cs, strict=True))) / reduce(add, shares)
     g = gw.tanh(p.linear("g", x, *hs))
     o = gate("o")
+    p.record(candidate=g)
     c = kept + i * g
     return o * gw.tanh(c), c
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gatework.graph.graph import Graph
 from gatework.graph.serialize import to_json
-from gatework.nn import precision
+from gatework.nn import precision, recording
 from gatework.nn.batch import Batch
 from gatework.nn.padding import valid_steps
 from gatework.nn.parameters import Weights
@@ -21,12 +21,13 @@ class _GraphModule(torch.nn.Module):
         super().__init__()
         self.graph, self._text, self.weights = graph, to_json(graph), Weights(graph.parameters)
 
-    def _scan(self, x: Tensor, states: Sequence[Tensor], lengths: Tensor | None = None) -> list[Tensor]:
+    def _scan(self, x: Tensor, states: Sequence[Tensor], batch: Batch | None = None) -> list[Tensor]:
         weights = self.weights.tensors()
         model = weights[0] if weights else x
         dtype = precision.working_type(x, model)
         tensors = precision.widened(Tensors([x.to(dtype)], states, weights), dtype)
-        return [result.to(model.dtype) for result in routing.run(Scan(self._text, 1, lengths), tensors)]
+        run, lengths = (routing.run, None) if batch is None else (recording.runner(self, batch), batch.lengths)
+        return [result.to(model.dtype) for result in run(Scan(self._text, 1, lengths), tensors)]
 
     def extra_repr(self) -> str:
         return f"{self.graph.name}, {self.graph.inputs[0].width}, {self.graph.outputs[0].width}"
@@ -55,7 +56,7 @@ class ImportedDirection(_GraphModule):
             states = [start.expand(1, batch.size, -1) for start in self.buffers(recurse=False)]
         else:
             states = [batch.state_in(state[None]) for state in hx]
-        y, *finals = self._scan(batch.x, states, batch.lengths)
+        y, *finals = self._scan(batch.x, states, batch)
         y = batch.sequence_out(y)
         return _flipped(y, lengths) if self.reverse else y, [batch.state_out(final)[0] for final in finals]
 

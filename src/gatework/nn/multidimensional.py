@@ -10,10 +10,10 @@ from gatework.cells.grids import mdlstm_on
 from gatework.graph.language import positive
 from gatework.graph.trace import Cell, SavedCell, trace
 from gatework.graph.transforms import on_grid
-from gatework.nn import precision
-from gatework.nn.batch import as_integers
+from gatework.nn import precision, recording
+from gatework.nn.batch import Batch, as_integers
 from gatework.nn.parameters import Weights
-from gatework.nn.scan import operators, routing
+from gatework.nn.scan import operators
 from gatework.nn.scan.call import MismatchError, Scan, Tensors
 from gatework.nn.variants import Variant
 
@@ -22,7 +22,13 @@ _MAX_AXES = 6  # each one doubles the corners
 
 class _Multidimensional(torch.nn.Module):
     def __init__(
-        self, cell: Cell | SavedCell, input_size: int, hidden_size: int, axes: int, multidirectional: bool, **factory: Any
+        self,
+        cell: Cell | SavedCell,
+        input_size: int,
+        hidden_size: int,
+        axes: int,
+        multidirectional: bool,
+        **factory: Any,
     ) -> None:
         super().__init__()
         self._traced = traced = trace(cell, input_size, hidden_size, axes)
@@ -70,7 +76,8 @@ class _Multidimensional(torch.nn.Module):
         inputs = [x, *variant.draw_keys(x, corners, x.shape[0], batch)]
         inputs += [flag.to(dtype).expand(corners, -1, batch, 1) for flag in flags]
         tensors = precision.widened(Tensors(inputs, (), parameters), dtype)
-        (y,) = routing.run(Scan(variant.text, corners, grid=shape), tensors)
+        run = recording.runner(self, Batch(x, None, batch_first=False))
+        (y,) = run(Scan(variant.text, corners, grid=shape), tensors)
         return y.to(model.dtype).permute(1, 2, 0).unflatten(2, shape)
 
     def extra_repr(self) -> str:

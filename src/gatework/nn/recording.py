@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 
@@ -70,6 +70,15 @@ class _Active(threading.local):
 
 
 active = _Active()
+
+
+def runner(layer: torch.nn.Module, batch: Batch) -> Callable[[Scan, Tensors], Sequence[Tensor]]:
+    """What runs the scans of this call of `layer`: its innermost recorder, if it has one."""
+    for recorder in active.recorders[::-1]:
+        if recorder.layer is layer:
+            recorder.begin(batch)
+            return recorder.run
+    return routing.run
 
 
 @contextmanager

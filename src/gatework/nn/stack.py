@@ -61,11 +61,7 @@ class Stack(torch.nn.Module):
         batch, directions = Batch(input, lengths, batch_first=self.batch_first), 2 if self.bidirectional else 1
         states = self._states(batch.x, hx, (batch.size,) if batch.is_batched else ())
         flags = None if resets is None else batch.resets(resets, directions)
-        run = routing.run
-        for recorder in recording.active.recorders:
-            if recorder.layer is self:
-                recorder.begin(batch)
-                run = recorder.run
+        run = recording.runner(self, batch)
         y, finals = self._run(batch, [batch.state_in(state) for state in states], flags, run)
         return batch.output(y), _bare([batch.state_out(final) for final in finals])
 
