@@ -3,6 +3,7 @@
 import argparse
 
 import torch
+from peak import peak_flops
 from timing import check_agreement, processor, race, table
 from torch.nn.functional import pad
 
@@ -55,7 +56,7 @@ class Diagonals(torch.nn.Module):
         return y.gather(2, self.places[:, None, :, None].expand_as(y))
 
 
-def measure(batch, size, channels, units, stable):
+def measure(batch, size, channels, units, stable, peak):
     torch.manual_seed(0)
     ours, images = gw.nn.MDLSTM(channels, units, stable=stable), torch.rand(batch, channels, size, size)
     theirs = Diagonals(ours, size, size)
@@ -85,7 +86,11 @@ def measure(batch, size, channels, units, stable):
     for work, run in (("training", train), ("inference", torch.no_grad()(lambda model: model(images)))):
         times = race({"ours": lambda run=run: run(ours), "theirs": lambda run=run: run(theirs)}, rounds=7)
         ratio = times["theirs"].median / times["ours"].median
-        yield "stable" if stable else "Graves's", work, times["ours"], times["theirs"], f"{ratio:.1f}"
+        # The products alone: forward, and in training the weights' and the states' gradients too.
+        depth = channels + 2 * units if work == "inference" else 2 * channels + 6 * units
+        floor = 2 * 4 * batch * size**2 * 5 * units * depth / peak
+        cell = "stable" if stable else "Graves's"
+        yield cell, work, times["ours"], times["theirs"], f"{ratio:.1f}", f"{times['theirs'].median / floor:.1f}"
 
 
 def main():
@@ -96,8 +101,10 @@ def main():
     parser.add_argument("--units", type=int, default=32)
     options = vars(parser.parse_args())
     print(f"{processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}, float32, {options}")
-    rows = (row for stable in (False, True) for row in measure(**options, stable=stable))
-    table(["cell", "work", "gatework", "torch, by diagonals", "ratio"], rows)
+    peak = peak_flops(torch.get_num_threads())
+    print(f"multiply-add peak: {peak / 1e9:.0f} GFLOP/s")
+    rows = (row for stable in (False, True) for row in measure(**options, stable=stable, peak=peak))
+    table(["cell", "work", "gatework", "torch, by diagonals", "ratio", "ratio at the peak"], rows)
 
 
 if __name__ == "__main__":

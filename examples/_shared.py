@@ -1,4 +1,4 @@
-"""What the examples of grids have in common: their options, the digits, and a training loop."""
+"""What the examples have in common: their options, the digits, and a training loop."""
 
 import argparse
 
@@ -11,7 +11,6 @@ def options(description, steps, *, digits=True):
     if digits:
         parser.add_argument("data", help="a CSV of digits: on each row, 784 pixels from 0 to 255 and then the label")
     parser.add_argument("--steps", type=int, default=steps, help="training steps (default: %(default)s)")
-    parser.add_argument("--quick", dest="steps", action="store_const", const=5, help="only see that it runs")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     torch.manual_seed(arguments.seed)

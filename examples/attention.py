@@ -4,10 +4,8 @@ Two models learn to copy strings of 1 to 30 random letters. Without attention, t
 vector, so long strings come out wrong (Bahdanau, Cho & Bengio 2015, figure 2).
 """
 
-import argparse
-import time
-
 import torch
+from _shared import options, train
 
 import gatework as gw
 
@@ -15,47 +13,30 @@ LETTERS, LONGEST, BATCH = 20, 30, 32
 TESTED = [2, 5, 10, 20, 30]
 
 
-def build(attention: bool, feed_context: bool) -> gw.nn.Seq2Seq:
+def trained(attention):
     encoder = gw.nn.LSTM(32, 32, batch_first=True, bidirectional=True)
-    decoder = gw.nn.LSTM(32 + (64 if feed_context else 0), 64, batch_first=True)
-    return gw.nn.Seq2Seq(encoder, decoder, LETTERS, LETTERS, attention=attention, feed_context=feed_context)
+    decoder = gw.nn.LSTM(32, 64, batch_first=True)
+    model = gw.nn.Seq2Seq(encoder, decoder, LETTERS, LETTERS, attention=attention)
 
-
-def train(model: gw.nn.Seq2Seq, steps: int) -> None:
-    optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=steps)
-    for _ in range(steps):
+    def loss():
         longest = int(torch.randint(1, LONGEST + 1, ()))
         strings = torch.randint(LETTERS, (BATCH, longest))
         lengths = torch.randint(longest // 2 + 1, longest + 1, (BATCH,))
-        optimizer.zero_grad()
-        model.loss(strings, strings, lengths, lengths).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
-    model.eval()
+        return model.loss(strings, strings, lengths, lengths)
+
+    train(model, loss, arguments.steps, learning_rate=1e-2)
+    return model
 
 
-def share_copied(model: gw.nn.Seq2Seq, length: int) -> float:
+def share_copied(model, length):
     strings = torch.randint(LETTERS, (200, length), generator=torch.Generator().manual_seed(length))
     copies = [found[0].tokens for found in model.beam_search(strings)]
     return sum(copy == string for copy, string in zip(copies, strings.tolist(), strict=True)) / len(strings)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="train for a moment, only to see that it runs")
-    parser.add_argument("--feed-context", action="store_true", help="feed the context to the decoder's next step")
-    arguments = parser.parse_args()
-    print("Strings copied without a mistake, by length")
-    print(" " * 12, *(f"{length:5}" for length in TESTED), " training")
-    for name, attention in (("attention", True), ("no attention", False)):
-        torch.manual_seed(0)
-        model, started = build(attention, arguments.feed_context), time.perf_counter()
-        train(model, 20 if arguments.quick else 3000)
-        seconds = time.perf_counter() - started
-        print(f"{name:12}", *(f"{share_copied(model, length):5.0%}" for length in TESTED), f"{seconds:7.1f} s")
-
-
-if __name__ == "__main__":
-    main()
+arguments = options(__doc__, steps=3000, digits=False)
+print("strings copied without a mistake, by length")
+print(" " * 12, *(f"{length:6}" for length in TESTED))
+for name, attention in (("attention", True), ("no attention", False)):
+    model = trained(attention)
+    print(f"{name:12}", *(f"{share_copied(model, length):6.1%}" for length in TESTED), flush=True)
