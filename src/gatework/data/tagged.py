@@ -4,9 +4,9 @@ import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,8 +14,9 @@ from conllu.exceptions import ParseException
 from conllu.parser import DEFAULT_FIELDS, parse_id_value
 
 from gatework.data.columns import as_text, count, fold, listing, quote, words
-from gatework.data.tables import find_column, is_table_file, read_table
-from gatework.data.text import read_text, split
+from gatework.data.source import Source
+from gatework.data.tables import find_column
+from gatework.data.text import split
 
 _TOKEN_NAMES = {"token", "tokens", "word", "words", "form"}
 _TAG_NAMES = {"tag", "tags", "label", "labels", "upos"}
@@ -50,20 +51,60 @@ class _Treebank(Tagged):
         return "\n".join(lines)
 
 
-def read_tagged(path: str | os.PathLike[str], column: str | None = None, known: Collection[str] | None = None) -> Tagged:
-    """`column` names or numbers the tags' column. Given a model's `known` tags, the file need not have any."""
-    path = Path(path)
-    if is_table_file(path):
-        table = read_table(path, footer=False)
+def to_tagged(
+    data: Any, tags: Any = None, column: str | int | None = None, known: Collection[str] | None = None
+) -> Tagged:
+    """From a file, a DataFrame, or lists of tokens and of `tags`.
+
+    `column` names or numbers the tags' column. Given a model's `known` tags, the data need not have any.
+    """
+    name = None if column is None else str(column)
+    if not isinstance(data, str | os.PathLike | pd.DataFrame):
+        return _from_lists(data, tags, known is None)
+    if tags is not None:
+        raise ValueError("A file or a DataFrame holds its own tags. Give tags apart only with lists of tokens.")
+    if not isinstance(data, pd.DataFrame):
+        return _from_file(Source.of(data), name, known)
+    table = data.rename(columns=str).reset_index(drop=True)
+    if (table := table[(table.apply(as_text) != "").any(axis="columns")] if table.size else table).empty:
+        raise ValueError("The table has no rows.")
+    return _from_columns(table, name, known is None)
+
+
+def _from_lists(data: Any, tags: Any, needs_tags: bool) -> Tagged:
+    if needs_tags and tags is None:
+        raise ValueError("These sentences have no tags. Give a list of tags for each, as a second argument.")
+    try:
+        cut = str.split if needs_tags else lambda text: split(" ".join(text.split()), "word")
+        sentences = [cut(each) if isinstance(each, str) else list(each) for each in data]
+        given = [[""] * len(each) for each in sentences] if tags is None else tags
+        rows = [
+            each.split() if isinstance(each, str) else ["" if pd.isna(t) else str(t) for t in each] for each in given
+        ]
+    except TypeError:
+        raise ValueError("Give each sentence as a list of tokens, and its tags as another list.") from None
+    if not sentences or len(rows) != len(sentences):
+        raise ValueError(f"There are {count(len(sentences), 'sentence')} and {count(len(rows), 'list')} of tags.")
+    for number, (sentence, row) in enumerate(zip(sentences, rows, strict=True), 1):
+        if others := [token for token in sentence if not isinstance(token, str)]:
+            raise ValueError(f"Tokens must be text, but sentence {number} holds {quote(others[0])}.")
+        if len(row) != len(sentence):
+            raise ValueError(f"Sentence {number} has {count(len(sentence), 'token')} and {count(len(row), 'tag')}.")
+    return Tagged(sentences, rows)
+
+
+def _from_file(path: Source, column: str | None, known: Collection[str] | None) -> Tagged:
+    if path.is_table:
+        table = path.table(footer=False)
         if not _TOKEN_NAMES & set(map(fold, table.columns)):
-            table = read_table(path, header=False, footer=False)
+            table = path.table(header=False, footer=False)
         return _from_columns(table, column, known is None)
-    lines = read_text(path).split("\n")
+    lines = path.text().split("\n")
     filled = [line for line in lines if line.strip() and not _COMMENT.match(line)]
     if not filled:
         raise ValueError(f"Cannot read {path}: it has no tokens.")
     first = next((line for line in filled if line[0] != "#"), "")
-    if ".conllu" in path.name.lower() or (first[:1].isdigit() and first.count("\t") == len(DEFAULT_FIELDS) - 1):
+    if ".conllu" in path.path.name.lower() or (first[:1].isdigit() and first.count("\t") == len(DEFAULT_FIELDS) - 1):
         return _from_conllu(path, lines, column or "upos")
     tabs = 2 * sum("\t" in line for line in filled) > len(filled)
     if known is not None and not tabs and _is_prose(filled, known):
@@ -72,7 +113,7 @@ def read_tagged(path: str | os.PathLike[str], column: str | None = None, known: 
     return _from_columns(_grid(path, lines, "\t" if tabs else None, known is None), column, known is None)
 
 
-def _from_conllu(path: Path, lines: list[str], column: str) -> Tagged:
+def _from_conllu(path: Source, lines: list[str], column: str) -> Tagged:
     choices = [name for name in DEFAULT_FIELDS if name not in ("id", "form", "head", "deps")]
     name = DEFAULT_FIELDS[int(column) - 1] if column in map(str, range(1, 11)) else fold(column)
     if name not in choices:
@@ -102,10 +143,12 @@ def _from_conllu(path: Path, lines: list[str], column: str) -> Tagged:
 def _is_prose(lines: list[str], known: Collection[str]) -> bool:
     """Whether lines of several words are sentences, not tokens with their tags."""
     rests = [line.split()[1:] for line in lines]
-    return any(rests) and 2 * sum(any(cell in known for cell in rest) and len(rest) < 10 for rest in rests) <= len(rests)
+    return any(rests) and 2 * sum(any(cell in known for cell in rest) and len(rest) < 10 for rest in rests) <= len(
+        rests
+    )
 
 
-def _grid(path: Path, lines: list[str], separator: str | None, even: bool) -> pd.DataFrame:
+def _grid(path: Source, lines: list[str], separator: str | None, even: bool) -> pd.DataFrame:
     """The lines as a table, indexed by their numbers. There is no quoting: a quotation mark is a token."""
     rows = {n: line.split(separator) for n, line in enumerate(lines, 1) if line.strip() and not _COMMENT.match(line)}
     width = Counter(map(len, rows.values())).most_common(1)[0][0]
@@ -132,6 +175,7 @@ def _from_columns(table: pd.DataFrame, column: str | None, needs_tags: bool) -> 
     sentence = next((j for j, name in enumerate(names) if words(name) & {"sentence", "sent"}), None)
     others = [j for j in range(len(names)) if j not in (token, sentence) and not (counted and j == 0)]
     notes, tags = list(table.attrs.get("notes", [])), [""] * len(table)
+    tag = None
     if needs_tags:
         if column is not None:
             positions = {str(j + 1): j for j in range(len(names))}
@@ -141,6 +185,10 @@ def _from_columns(table: pd.DataFrame, column: str | None, needs_tags: bool) -> 
         tag = next((j for j in others if fold(names[j]) in _TAG_NAMES), others[-1])
         notes.append(f"The tokens are in {quote(names[token])} and the tags in {quote(names[tag])}.")
         tags = cells[tag].tolist()
+    if isinstance(table.iloc[0, token], list | np.ndarray):  # a sentence a row, as Parquet can hold them
+        return replace(
+            _from_lists(table.iloc[:, token], None if tag is None else table.iloc[:, tag], needs_tags), notes=notes
+        )
 
     if sentence is None and counted and token == 1 and (cells[0] != cells[0].shift()).mean() < 0.5:
         sentence = 0  # it numbers the sentences, not the tokens

@@ -13,6 +13,9 @@ from types import ModuleType
 
 JOBS = [
     "forecast",
+    "classify",
+    "tag",
+    "language",
     "translate",
     "transcribe",
 ]

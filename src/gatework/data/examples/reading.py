@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,15 +12,16 @@ from gatework.data.examples.model import Examples, Label, Roles
 from gatework.data.examples.roles import read_with_or_without_header
 from gatework.data.examples.tables import from_table
 from gatework.data.examples.ts import read_ts
-from gatework.data.tables import is_table_file
-from gatework.data.text import read_text
+from gatework.data.source import Source
 
 
 def read_examples(data: Any, labels: Any, roles: Roles, *, labelled: bool) -> Examples:
     """`labels` is given apart, or else, if they are needed (`labelled`), it is None and they are in the data."""
     inside = labelled and labels is None
     if isinstance(data, str | os.PathLike):
-        examples = _from_file(Path(data), roles, inside)
+        if isinstance(data, str) and roles.form == "text" and not os.path.exists(data):  # noqa: PTH110
+            raise ValueError(f"There is no file {quote(data)}. To classify one text, put it in a list.")
+        examples = _from_file(Source.of(data), roles, inside)
     elif isinstance(data, pd.DataFrame) and (inside or roles.form or roles.text or roles.ids):
         examples = from_table(data, roles, inside)
     else:
@@ -37,17 +37,17 @@ def read_examples(data: Any, labels: Any, roles: Roles, *, labelled: bool) -> Ex
     return replace(examples, inputs=[_trimmed(series, number) for number, series in enumerate(examples.inputs, 1)])
 
 
-def _from_file(path: Path, roles: Roles, labelled: bool) -> Examples:
-    if path.name.lower().removesuffix(".gz").endswith(".ts"):
-        return read_ts(path, roles)
-    if roles.form == "text" and not labelled and not is_table_file(path):
-        lines = [line.strip(" ") for line in read_text(path).split("\n") if line.strip()]
+def _from_file(source: Source, roles: Roles, labelled: bool) -> Examples:
+    if source.path.name.lower().removesuffix(".gz").endswith(".ts"):
+        return read_ts(source, roles)
+    if roles.form == "text" and not labelled and not source.is_table:
+        lines = [line.strip(" ") for line in source.text().split("\n") if line.strip()]
         if 2 * sum(roles.separator in line for line in lines) <= len(lines):
             lines = lines[1:] if lines[:1] == [roles.text] else lines
             return Examples(lines, None, roles, pd.DataFrame({"text": lines}))
     # To a model of texts, a last row with nothing but words in it is one more to classify.
-    table = read_with_or_without_header(path, roles, footer=labelled or roles.form != "text")
-    if not is_table_file(path):
+    table = read_with_or_without_header(source, roles, footer=labelled or roles.form != "text")
+    if not source.is_table:
         roles = replace(roles, separator=table.attrs["separator"])
     return from_table(table, roles, labelled)
 
@@ -68,7 +68,9 @@ def _from_arrays(data: Any, roles: Roles) -> Examples:
                 like = f", and the first has {list(inputs[0].shape)}" if number > 1 else ""
                 raise ValueError(f"example {number} has the shape {list(series.shape)}{like}")
     except (TypeError, ValueError) as error:
-        raise ValueError(f"Examples must all be texts, or all arrays of [steps] or [steps, channels]: {error}.") from None
+        raise ValueError(
+            f"Examples must all be texts, or all arrays of [steps] or [steps, channels]: {error}."
+        ) from None
     return Examples(inputs, None, roles)
 
 

@@ -4,13 +4,13 @@ import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import pandas as pd
 
 from gatework.data.columns import Column, as_text, fold, is_missing, listing, words
 from gatework.data.examples.model import Roles, spelling
-from gatework.data.tables import find_column, read_table
+from gatework.data.source import Source
+from gatework.data.tables import find_column
 from gatework.data.times import find_time
 
 _LABEL_WORDS = {"label", "labels", "class", "target", "category", "sentiment"}
@@ -22,12 +22,12 @@ _UNNAMED = re.compile(r"column \d+|Unnamed: \d+")
 _FEWEST_STEPS = 8  # of a series that lies along a row
 
 
-def read_with_or_without_header(path: Path, roles: Roles, *, footer: bool) -> pd.DataFrame:
+def read_with_or_without_header(source: Source, roles: Roles, *, footer: bool) -> pd.DataFrame:
     with contextlib.suppress(ValueError):  # a real fault is met again below
-        table = read_table(path, wanted=roles.text or roles.label, footer=footer)
+        table = source.table(wanted=roles.text or roles.label, footer=footer)
         if _has_header(table, roles):
             return table
-    return read_table(path, header=False, footer=footer)
+    return source.table(header=False, footer=footer)
 
 
 def _has_header(table: pd.DataFrame, roles: Roles) -> bool:

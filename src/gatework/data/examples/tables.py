@@ -65,7 +65,9 @@ def _long(
     ids = [as_text(table[name]) for name in roles.ids]
     for column in ids:
         if (empty := (column == "").to_numpy(bool)).any():
-            raise ValueError(f"Row {column.index[empty.argmax()]} has no {quote(column.name)}. Fill it in or delete it.")
+            raise ValueError(
+                f"Row {column.index[empty.argmax()]} has no {quote(column.name)}. Fill it in or delete it."
+            )
     series = pd.MultiIndex.from_arrays(ids).factorize()[0]
     order = _in_time(table, roles, series)
     starts = np.flatnonzero(np.diff(series[order], prepend=-1))

@@ -1,19 +1,18 @@
 """The .ts files of the UEA and UCR archives: a series a line, its channels and its label between colons."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 
 from gatework.data.columns import Floats, count, listing, quote
 from gatework.data.examples.model import Examples, Label, Roles, spelling
-from gatework.data.text import read_text
+from gatework.data.source import Source
 
 _STAMPED = re.compile(r"\([^()]*,([^,()]*)\)")
 
 
-def read_ts(path: Path, roles: Roles) -> Examples:
-    lines = ((number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1))
+def read_ts(path: Source, roles: Roles) -> Examples:
+    lines = ((number, line.strip()) for number, line in enumerate(path.text().split("\n"), 1))
     lines = ((number, line) for number, line in lines if line and line[0] not in "#%")
     header: dict[str, list[str]] = {}
     for _, line in lines:

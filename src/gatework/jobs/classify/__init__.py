@@ -1,0 +1,1 @@
+"""Giving a whole series or text one label."""

@@ -1,0 +1,220 @@
+"""The classifying job."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gatework.data.columns import Floats, Integers, count, fold, listing
+from gatework.data.examples.model import Examples, Roles, spelling
+from gatework.data.examples.reading import read_examples
+from gatework.data.ragged import Ragged
+from gatework.data.text import check_unit
+from gatework.jobs.base import Job
+from gatework.jobs.classify.encoding import SeriesEncoding, TextEncoding
+from gatework.jobs.classify.network import ClassifyNetwork
+from gatework.jobs.labelling import MAX_CLASSES, by_length, hold_out, plan_steps, soft_errors
+from gatework.jobs.session import Session
+from gatework.jobs.training import Rows, Schedule, shuffled_batches, train
+
+_FEWEST_TO_VALIDATE = 500  # examples; a tenth of fewer would choose by chance, and be missed in training
+
+
+@dataclass(eq=False, kw_only=True)
+class Classifier(Job[ClassifyNetwork]):
+    """Gives each series or text one label. It is also a scikit-learn classifier.
+
+    Its data is a file's path, a DataFrame, texts, or arrays of [steps] or [steps, channels], whose lengths may differ.
+    The labels are in the file or the frame, or come as a second argument. `unit`, "word" or "character", says how to
+    read texts. The other settings name a table's columns and say how to read them, as the command's flags do.
+    """
+
+    name: ClassVar[str] = "classify"
+
+    label: str | None = None
+    text: str | None = None
+    unit: str | None = None
+    ids: str | Sequence[str] | None = None
+    time: str | Sequence[str] | None = None
+    channels: str | Sequence[str] | None = None
+    missing: str | float | Sequence[str | float] | None = None
+    decimal: str | None = None
+    date_format: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.unit is not None:
+            check_unit(self.unit)
+
+    def fit(self, data: Any, labels: Any = None) -> Self:
+        names = ("label", "text", "ids", "time", "channels", "missing", "decimal", "date_format")
+        given = Roles(**{name: getattr(self, name) for name in names if getattr(self, name) is not None})
+        examples = read_examples(data, labels, given, labelled=True)
+        classes, targets = np.unique(np.array(examples.labels), return_inverse=True)
+        with self._fitting(examples.inputs, examples.labels) as session:
+            self._say(*examples.notes, *_check_classes(classes.tolist(), len(targets)))
+            kept, held = np.arange(len(targets)), np.arange(0)
+            if len(targets) >= _FEWEST_TO_VALIDATE:
+                kept, held = hold_out(targets, 0.1, self.seed)
+            seen = [examples.inputs[row] for row in kept]
+            encoding = TextEncoding.choose(seen, self.unit) if examples.are_texts else SeriesEncoding.choose(seen)
+            self.facts = {
+                "roles": asdict(replace(examples.roles, classes=classes.tolist())),
+                "text" if examples.are_texts else "series": asdict(encoding),
+                "commonest": int(np.bincount(targets).argmax()),
+            }
+            what = count(len(targets), "text" if examples.are_texts else "series")
+            session.say(f"Reading {what} {encoding}, into {len(classes):,} classes: {listing(classes.tolist(), 10)}.")
+            self._train(session, self._encode(examples), targets, kept, held)
+        return self
+
+    def predict(self, data: Any) -> NDArray[Any]:
+        """Each example's likeliest label. The series of a long table come in the order in which they first appear."""
+        return self.classes_[self._probabilities(self._read(data)).argmax(axis=1)]
+
+    def predict_proba(self, data: Any) -> Floats:
+        """[examples, classes], in the order of `classes_`."""
+        return self._probabilities(self._read(data))
+
+    def evaluate(self, data: Any, labels: Any = None) -> dict[str, float]:
+        """`accuracy`, and as `baseline_accuracy` that of always giving the commonest label in training.
+
+        `balanced_accuracy` is the mean over the classes that are present. A label that training lacked counts as wrong.
+        """
+        examples = self._read(data, labels, labelled=True)
+        truth = np.array([spelling(label) for label in examples.labels or []])
+        classes = np.array([spelling(label) for label in self.classes_])
+        if (is_new := ~np.isin(truth, classes)).any():
+            new = listing(np.unique(truth[is_new]).tolist(), 5)
+            if is_new.all():
+                raise ValueError(f"These labels, {new}, are none of the model's: {listing(classes.tolist(), 10)}.")
+            warnings.warn(f"{count(is_new.sum(), 'example')} with a new label counted as wrong: {new}", stacklevel=2)
+        right = pd.Series(classes[self._probabilities(examples).argmax(axis=1)] == truth)
+        return {
+            "accuracy": float(right.mean()),
+            "baseline_accuracy": float(np.mean(truth == classes[self.facts["commonest"]])),
+            "balanced_accuracy": float(right.groupby(truth).mean().mean()),
+            "examples": len(truth),
+        }
+
+    def score(self, data: Any, labels: Any = None) -> float:
+        """The accuracy, as scikit-learn asks for it."""
+        return self.evaluate(data, labels)["accuracy"]
+
+    @property
+    def classes_(self) -> NDArray[Any]:
+        self._require_trained()
+        return np.array(self.facts["roles"]["classes"])
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return self._network is not None
+
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.utils import ClassifierTags, InputTags, Tags, TargetTags  # only scikit-learn calls this
+
+        inputs = InputTags(one_d_array=True, three_d_array=True, string=True, allow_nan=True)
+        return Tags("classifier", TargetTags(required=True), classifier_tags=ClassifierTags(), input_tags=inputs)
+
+    @property
+    def _encoding(self) -> TextEncoding | SeriesEncoding:
+        return TextEncoding(**self.facts["text"]) if "text" in self.facts else SeriesEncoding(**self.facts["series"])
+
+    def _build(self) -> ClassifyNetwork:
+        classes = len(Roles(**self.facts["roles"]).classes)
+        return ClassifyNetwork(self._encoding, classes, self._recurrent, self.hidden_size or 64)
+
+    def _read(self, data: Any, labels: Any = None, *, labelled: bool = False) -> Examples:
+        self._require_trained()
+        examples = read_examples(data, labels, Roles(**self.facts["roles"]), labelled=labelled)
+        if examples.are_texts != ("text" in self.facts):
+            learnt, given = ("series", "texts") if examples.are_texts else ("texts", "series")
+            raise ValueError(f"The model learnt from {learnt}, but these are {given}.")
+        self._say(*examples.notes)
+        return examples
+
+    def _table(self, data: Any) -> pd.DataFrame:
+        """What tells each example apart, its likeliest label and that label's probability."""
+        examples = self._read(data)
+        chances = self._probabilities(examples)
+        keys = pd.DataFrame({"series": np.arange(1, len(chances) + 1)}) if examples.keys is None else examples.keys
+        answers = pd.DataFrame(
+            {"label": self.classes_[chances.argmax(axis=1)], "probability": chances.max(axis=1).round(6)}
+        )
+        return pd.concat([keys.reset_index(drop=True), answers], axis="columns")
+
+    def _encode(self, examples: Examples) -> Ragged:
+        inputs, notes = self._encoding.encode(examples.inputs)
+        self._say(*notes)
+        return inputs
+
+    def _batch(self, inputs: Ragged, rows: Rows) -> tuple[Tensor, Tensor]:
+        """The network's arguments."""
+        padded, lengths = inputs.padded(rows)
+        return torch.from_numpy(padded).to(self.network.head.weight.device), torch.from_numpy(lengths)
+
+    @torch.no_grad()
+    def _logits(self, inputs: Ragged, rows: Rows) -> Tensor:
+        logits = torch.empty(len(rows), self.network.head.out_features)
+        for batch in by_length(inputs.lengths, rows):
+            logits[batch] = self.network(*self._batch(inputs, rows[batch])).cpu()
+        return logits
+
+    def _probabilities(self, examples: Examples) -> Floats:
+        inputs = self._encode(examples)
+        logits = self._logits(inputs, np.arange(len(inputs)))
+        if (broken := ~logits.isfinite().all(1).numpy()).any():
+            raise ValueError(
+                f"The network overflows on example {broken.argmax() + 1}. Train a cell with bounded states."
+            )
+        return logits.double().softmax(1).numpy()
+
+    def _train(self, session: Session, inputs: Ragged, targets: Integers, kept: Rows, held: Rows) -> None:
+        network, answers, lengths = self._start(session), torch.from_numpy(targets), inputs.lengths[kept]
+        size = int(np.clip(len(kept) // 12, 12, 48))
+        frames = -(-lengths // getattr(self._encoding, "stride", 1))
+        # A table of words can learn its examples by heart in a few passes.
+        passes, rate = (7, 2e-3) if getattr(self._encoding, "unit", None) == "word" else (40, 5e-3)
+        steps = self.steps or plan_steps(frames, size, passes=passes, fewest=500, work=4e6)
+
+        def epoch(rng: np.random.Generator) -> list[Rows]:
+            return [kept[batch] for batch in shuffled_batches(len(kept), size, rng, lengths if len(held) else None)]
+
+        def loss(rows: Rows) -> tuple[Tensor, float]:
+            logits = network(*self._batch(inputs, rows))
+            return torch.nn.functional.cross_entropy(logits, answers[rows].to(logits.device), reduction="sum"), len(
+                rows
+            )
+
+        def validate() -> float:
+            return soft_errors(self._logits(inputs, held), answers[held]).mean().item()
+
+        schedule = Schedule(steps, self.learning_rate or rate, weight_decay=0.1, patience=8, average=0.1)
+        train(session, network, epoch, loss, schedule, validate=validate if len(held) else None)
+        if len(held):
+            right = np.mean(self._logits(inputs, held).argmax(1).numpy() == targets[held])
+            trivial = np.mean(targets[held] == self.facts["commonest"])
+            session.say(
+                f"Of {len(held):,} held-out examples, {right:.1%} are right; the commonest label gets {trivial:.1%}."
+            )
+        else:
+            session.say("There are too few examples to hold any out, so score the model on others with evaluate.")
+
+
+def _check_classes(classes: list[Any], examples: int) -> list[str]:
+    """Refuse labels that cannot be learnt, and give notes on doubtful ones."""
+    if len(classes) < 2:
+        raise ValueError(f"Every example has the label {listing(classes)}. Training needs two classes or more.")
+    if len(classes) > MAX_CLASSES or len(classes) > max(20, 0.8 * examples):
+        raise ValueError(
+            f"{count(examples, 'example')} have {len(classes):,} different labels, such as {listing(classes, 3)}. "
+            f"Labels must repeat, and there may be {MAX_CLASSES:,} at most. Name their column with --label."
+        )
+    names = pd.Series(classes)
+    alike = names[names.map(fold).duplicated(keep=False)].tolist()
+    return [f"The labels {listing(alike, 6)} differ only in case or spacing, and count as different."] if alike else []

@@ -1,0 +1,1 @@
+"""Predicting the next character or word of a text."""

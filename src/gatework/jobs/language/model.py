@@ -1,0 +1,252 @@
+"""The language-modelling job."""
+
+import math
+import numbers
+import os
+import re
+import warnings
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from gatework.data.columns import Integers, count, listing
+from gatework.data.ragged import Ragged
+from gatework.data.source import Source
+from gatework.data.text import check_unit, join, split
+from gatework.data.vocabulary import UNKNOWN, Vocabulary
+from gatework.jobs.base import Job, check_count, output_size
+from gatework.jobs.labelling import by_length, small_embedding
+from gatework.jobs.language.runs import CHUNK, LANES, Lanes, Split, advance
+from gatework.jobs.session import Session
+from gatework.jobs.training import Rows, Schedule, train
+from gatework.nn import Sequential
+
+MAX_CHARACTERS = 100_000_000
+Text = str | os.PathLike[str]
+
+_FEWEST_TOKENS = 50
+_MOST_SYMBOLS = 10_000
+_MOST_LOGITS = 1 << 22  # computed at once when scoring
+
+
+@dataclass(eq=False, kw_only=True)
+class LanguageModel(Job[Sequential]):
+    """Learns which token comes next in a text, to score other texts or to write more. `unit` is "character" or "word".
+
+    Its data is a file's path, or the text itself. A string is a path if it names a file, or ends in .txt or .gz and
+    has no white space.
+    """
+
+    name: ClassVar[str] = "language"
+
+    unit: str = "character"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_unit(self.unit)
+
+    def fit(self, data: Text) -> Self:
+        text = _read(data)
+        pieces = split(text, self.unit)
+        if len(pieces) < _FEWEST_TOKENS:
+            raise ValueError(f"The text has {count(len(pieces), self.unit)}; training needs {_FEWEST_TOKENS} at least.")
+        # Words that come once stand in for those that a later text will bring.
+        counts, least = Counter(pieces), 2 if self.unit == "word" else 1
+        known = {symbol: number for symbol, number in counts.most_common(_MOST_SYMBOLS) if number >= least}
+        if not known:
+            raise ValueError("No word comes twice in the text. Give a longer one, or use --unit character.")
+        tokens, unknown = Vocabulary(list(known)).encode(pieces), len(pieces) - sum(known.values())
+        del pieces
+        with self._fitting(text) as session:
+            self.facts = {"symbols": list(known), "counts": [unknown, *known.values()]}
+            rare = f" Rarer ones, {unknown / len(tokens):.1%} of the text, count as one unknown." if unknown else ""
+            session.say(f"Found {count(len(tokens), self.unit)}, and will learn {len(known):,} different ones.{rare}")
+            self._train(session, Split.of(tokens))
+        return self
+
+    def predict(self, data: Text | Iterable[str]) -> pd.DataFrame:
+        """For each line, or each text of a list, read on its own: what comes next, and how well the model foresaw it.
+
+        The columns are `text`, `tokens`, their mean `loss` in nats, the likeliest `next` token and its `probability`.
+        """
+        lines = _read(data).removesuffix("\n").split("\n") if isinstance(data, str | os.PathLike) else list(data)
+        if not lines or not all(isinstance(line, str) for line in lines):
+            raise ValueError("predict takes a path, a text, or a list of one or more texts.")
+        encoded = Ragged([self._encode(line) for line in lines])
+        losses, likeliest, chances = np.zeros(len(lines)), np.zeros(len(lines), np.int64), np.zeros(len(lines))
+        for rows in by_length(encoded.lengths, np.arange(len(lines))):
+            for part in np.array_split(rows, math.ceil(len(rows) / 256)):
+                losses[part], after = self._score(*encoded.padded(part))
+                best = after[:, 1:].max(1)
+                likeliest[part], chances[part] = best.indices.numpy() + 1, best.values.exp().numpy()
+        tokens = encoded.lengths - 1
+        mean = np.where(tokens > 0, losses / tokens.clip(1), np.nan)
+        following = self._vocabulary.decode(likeliest)
+        return pd.DataFrame({"text": lines, "tokens": tokens, "loss": mean, "next": following, "probability": chances})
+
+    def evaluate(self, data: Text) -> dict[str, float]:
+        """The `loss` in nats a token, with the state carried through the whole text, and its `perplexity`.
+
+        `baseline_loss` is that of guessing by each token's frequency in training. Tokens outside the vocabulary, whose
+        share is `unknown_rate`, are scored as one symbol.
+        """
+        tokens = self._encode(_read(data))
+        if not len(answers := tokens[1:]):
+            raise ValueError("The text is empty, so there is nothing to score.")
+        loss = float(self._score(tokens[None], np.array([len(tokens)]))[0][0]) / len(answers)
+        return {
+            "loss": loss,
+            "baseline_loss": float(-self._log_frequencies()[answers].mean()),
+            "perplexity": math.exp(min(loss, 700)),
+            "unknown_rate": float(np.mean(answers == UNKNOWN)),
+            "tokens": len(answers),
+        }
+
+    def generate(
+        self,
+        prompt: str = "",
+        length: int = 300,
+        *,
+        temperature: float = 0.8,
+        top_k: int | None = None,
+        seed: int | None = None,
+    ) -> str:
+        """The prompt and `length` more tokens, each drawn from the `top_k` likeliest.
+
+        A `temperature` of 1 draws by the model's own probabilities, and 0 always takes the likeliest. The same `seed`
+        gives the same text; without one, each call differs.
+        """
+        check_count("length", length, least=0)
+        if top_k is not None:
+            check_count("top_k", top_k)
+        if seed is not None:
+            check_count("seed", seed, least=0)
+        if not isinstance(temperature, numbers.Real) or not 0 <= float(temperature) < math.inf:
+            raise ValueError(f"temperature must be a number from 0 up, not {temperature!r}")
+        if not isinstance(prompt, str):
+            raise ValueError(f"the prompt must be text, not {type(prompt).__name__}")
+        vocabulary, given = self._vocabulary, split(prompt, self.unit)
+        if new := list(dict.fromkeys(piece for piece in given if piece not in vocabulary)):
+            warnings.warn(f"the model reads {listing(new, 8)} in the prompt as unknown", stacklevel=2)
+        drawn = self._draw(self._encode(prompt), temperature, top_k, np.random.default_rng(seed))
+        written = vocabulary.decode(next(drawn) for _ in range(length))
+        last = "".join(given[-1:])  # what follows it decides whether a space goes between
+        rest = join([*given[-1:], *written], self.unit)[len(last) :]
+        return prompt + (rest.removeprefix(" ") if self.unit == "word" and prompt[-1:].isspace() else rest)
+
+    @property
+    def symbols(self) -> list[str]:
+        """The tokens that the network knows as 1, 2 and so on. 0 stands for any other."""
+        self._require_trained()
+        return list(self.facts["symbols"])
+
+    @property
+    def _vocabulary(self) -> Vocabulary:
+        self._require_trained()
+        if getattr(self, "_numbered", (None,))[0] is not self.facts:
+            self._numbered = self.facts, Vocabulary(self.facts["symbols"])
+        return self._numbered[1]
+
+    def _encode(self, text: str) -> Integers:
+        """A text starts as a line does, so a line end goes in front."""
+        return self._vocabulary.encode(split(f"\n{text}", self.unit))
+
+    def _log_frequencies(self) -> Any:
+        counts = np.array(self.facts["counts"], np.float64) + 1
+        return np.log(counts / counts.sum())
+
+    def _build(self) -> Sequential:
+        symbols, tokens, by_word = 1 + len(self.facts["symbols"]), sum(self.facts["counts"]), self.unit == "word"
+        width = 128 if by_word else 32
+        recurrent = self._recurrent(width, self.hidden_size or (128 if by_word or tokens < 200_000 else 256))
+        dropout = 0.3 if by_word else 0.2 if tokens < 500_000 else 0.0
+        layers: dict[str, nn.Module] = {
+            "embedding": small_embedding(symbols, width, 0.1 if by_word else 1.0),
+            "input_dropout": nn.Dropout(dropout if by_word else 0.0),
+            "recurrent": recurrent,
+            "dropout": nn.Dropout(dropout),
+            "head": nn.Linear(output_size(recurrent), symbols),
+        }
+        if by_word and output_size(recurrent) == width:
+            layers["head"].weight = layers["embedding"].weight
+        return Sequential(OrderedDict(layers))
+
+    def _chunks(self, tokens: Integers, state: Any = None) -> Iterator[tuple[int, Tensor, Any]]:
+        """Read rows of tokens a chunk at a time: its offset, the log-probabilities after each token, and the state."""
+        device = next(self.network.parameters()).device
+        size = int(np.clip(_MOST_LOGITS // (len(tokens) * len(self.facts["counts"])), 1, 4096))
+        for start in range(0, tokens.shape[1], size):
+            with torch.no_grad():
+                logits, state = advance(
+                    self.network, torch.from_numpy(tokens[:, start : start + size]).to(device), state
+                )
+            yield start, logits.log_softmax(2).cpu(), state
+
+    def _score(self, tokens: Integers, lengths: Integers) -> tuple[Any, Tensor]:
+        """Each padded row's summed loss over all its tokens but the first, and the log-probabilities after its last."""
+        losses, after = np.zeros(len(tokens)), torch.zeros(len(tokens), len(self.facts["counts"]))
+        answers = torch.from_numpy(np.roll(tokens, -1, axis=1))
+        for start, logs, _ in self._chunks(tokens):
+            left = lengths[:, None] - 1 - np.arange(start, start + logs.shape[1])  # tokens that follow in the row
+            chosen = logs.gather(2, answers[:, start : start + logs.shape[1], None])[..., 0].double().numpy()
+            losses -= np.where(left > 0, chosen, 0).sum(axis=1)
+            rows, steps = np.nonzero(left == 0)
+            after[rows] = logs[rows, steps]
+        return losses, after
+
+    def _draw(self, prompt: Integers, temperature: float, top_k: int | None, rng: np.random.Generator) -> Iterator[int]:
+        tokens, state = prompt[None], None
+        while True:
+            for _, logs, reached in self._chunks(tokens, state):
+                state, scores = reached, logs[0, -1, 1:].double().numpy()  # the unknown token cannot be written
+            if not np.isfinite(scores.max()):
+                raise ValueError("The network overflows on so long a text. Train a cell with bounded states.")
+            allowed = np.arange(len(scores)) if top_k is None else np.argsort(-scores, kind="stable")[:top_k]
+            # The largest of the scores plus Gumbel noise is a draw from their softmax.
+            token = 1 + int(allowed[(scores[allowed] + temperature * rng.gumbel(size=len(allowed))).argmax()])
+            yield token
+            tokens = np.array([[token]])
+
+    def _train(self, session: Session, text: Split) -> None:
+        lanes = Lanes(self._start(session))
+        with torch.no_grad():
+            self.network.get_parameter("head.bias").copy_(torch.from_numpy(self._log_frequencies()))
+
+        def loss(offsets: Rows) -> tuple[Tensor, float]:
+            tokens = torch.from_numpy(text.cut(offsets)).to(session.device)
+            logits, answers = lanes(tokens[:, :-1], torch.from_numpy(offsets)), tokens[:, 1:].flatten()
+            return nn.functional.cross_entropy(logits.flatten(0, 1), answers, reduction="sum"), len(answers)
+
+        def validate() -> float:
+            stretches, length = text.held.shape
+            return float(self._score(text.held, np.full(stretches, length))[0].sum()) / (stretches * (length - 1))
+
+        size, usual = len(text.training), 1_500_000 if self.unit == "word" else 3_500_000
+        steps = self.steps or max(200, min(30 * size, max(usual, 2 * size), 8 * usual) // (LANES * CHUNK))
+        schedule = Schedule(steps, self.learning_rate or 1e-2, weight_decay=0.1, average=0.05)
+        outcome = train(session, lanes, text.epoch, loss, schedule, validate=validate if len(text.held) else None)
+        if outcome.best_score is None:
+            session.say("The text is too short to hold any out, so score the model on another with evaluate.")
+        else:
+            trivial = -self._log_frequencies()[text.held].mean()
+            session.say(
+                f"The held-out loss is {outcome.best_score:.3f} nats a {self.unit}; frequencies get {trivial:.3f}."
+            )
+
+
+def _read(data: Text) -> str:
+    if not isinstance(data, str | os.PathLike):
+        raise ValueError(f"Give the text as one string, or its file's path, not a {type(data).__name__}.")
+    is_path = not isinstance(data, str) or re.fullmatch(r"\S+\.(txt|gz)", data) or os.path.isfile(data)  # noqa: PTH113
+    text = Source.of(data).text() if is_path else str(data).replace("\r\n", "\n")
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(
+            f"The text has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Use a part of it."
+        )
+    return text

@@ -1,0 +1,1 @@
+"""Giving each token of a sentence a tag."""
