@@ -214,3 +214,30 @@ def test_public_files(real_data, name, layout, count, steps, gaps, last):
     target = panel.series[0].target
     assert (len(panel.series), len(target), np.isnan(target).sum()) == (count, steps, gaps)
     assert panel.rows([[steps - 1]] * count, iso=True)[panel.time_name][0] == last
+
+
+def test_an_input_of_words_becomes_one_indicator_a_word():
+    frame = table(DAYS[:4], holiday=["", "Easter", "easter ", "May Day"], open=["yes", "no", "no", "yes"])
+    panel = to_panel(frame, Layout("y", past=["open"], future=["holiday"]))
+    assert panel.layout.categories == [[], ["easter", "may day"]]
+    assert panel.series[0].past.tolist() == [[1], [0], [0], [1]]
+    assert panel.series[0].future.tolist() == [[0, 0], [1, 0], [1, 0], [0, 1]]
+
+    later = to_panel(frame.assign(holiday=["May Day", None, "Whitsun", None]), panel.layout, panel.frequency)
+    assert later.series[0].future.tolist() == [[0, 1], [0, 0], [0, 0], [0, 0]]
+    assert "Another word, such as 'Whitsun' in row 2, counts as none of them in 1 row." in later.notes
+
+
+@pytest.mark.parametrize(
+    ("cells", "categories"),
+    [
+        (["0", "0", "a", "b"], ["0", "a", "b"]),
+        (["yes", "", "", "yes"], ["yes"]),
+        (pd.Categorical([3, 1, 3, 3]), ["1", "3"]),
+        (["1.5", "2", "closed", "4"], []),
+        (["USD 5", "USD 6", "NA", "USD 5"], []),
+        ([1, 2, 3, 1], []),
+    ],
+)
+def test_which_inputs_are_categories(cells, categories):
+    assert to_panel(table(DAYS[:4], x=cells), Layout("y", past=["x"])).layout.categories == [categories]

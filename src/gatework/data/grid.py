@@ -78,7 +78,7 @@ def fill(panel: Panel, rows: Rows, later: Rows | None, phase: Integers) -> Panel
             np.divide(np.bincount(slots[known], values[known], len(line)), counts, out=line, where=counts > 0)
 
     keys = list(panel.keys.itertuples(index=False, name=None)) if layout.ids else [()]
-    split, table = 1 + len(layout.past), grid.T
+    split, table = 1 + len(layout.widened(layout.past)), grid.T
     series = [
         Series(
             key, int(tick), grid[0, at : at + length], table[at : at + length, 1:split], table[at : at + span, split:]
@@ -133,6 +133,6 @@ def _describe(panel: Panel, rows: Rows, phase: Integers, first: Integers, last: 
         use = "; those after it give future values" if layout.future else ""
         notes.append(f"Series start at their first {quote(layout.target)} and end at their last. ")
         notes[-1] += f"That leaves out {count(outside, 'row')}{use}."
-    for label, values in zip((layout.target, *layout.past, *layout.future), rows.values, strict=True):
+    for label, values in zip((layout.target, *layout.widened(layout.past + layout.future)), rows.values, strict=True):
         if empty := int(np.isnan(values[inside]).sum()):
             notes.append(f"{quote(label)} is missing in {count(empty, 'row')}.")

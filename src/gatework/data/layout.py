@@ -18,12 +18,18 @@ class Layout:
     missing: tuple[str | float, ...] = ()
     decimal: str | None = None
     date_format: str | None = None  # strptime's codes, "day-first", "month-first" or "year-first"
+    categories: list[list[str]] | None = None  # of each past and then future column, if it holds words; None to find
 
     def __post_init__(self) -> None:
         for name in ("time", "ids", "past", "future", "missing"):
             value = getattr(self, name)
             values = () if value is None else (value,) if np.isscalar(value) else tuple(value)
             object.__setattr__(self, name, tuple(v.item() if isinstance(v, np.generic) else v for v in values))
+
+    def widened(self, columns: tuple[str, ...]) -> list[str]:
+        """Some of the past and future columns, each once for every number that it becomes."""
+        known = dict(zip((*self.past, *self.future), self.categories or [], strict=False))
+        return [column for column in columns for _ in known.get(column) or [None]]
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from gatework.data.categories import find_categories, indicators
 from gatework.data.columns import Column, Floats, Integers, as_text, count, fold, listing, quote
 from gatework.data.dates import NO_TIME, Stamps
 from gatework.data.frequency import Calendar, Frequency, find_calendar
@@ -44,7 +45,10 @@ def to_panel(
             raise ValueError(f"Most rows have no time in {listing(layout.time)}. Fill it in, or name another --time.")
         notes.append(f"Left out {count((~timed).sum(), 'row')} without a time, first row {frame.index[~timed][0]}.")
         frame, series, times = frame[timed], series[timed], replace(times, stamps=times.stamps.select(timed))
-    values = [_read_values(frame[label], layout, notes) for label in (layout.target, *layout.past, *layout.future)]
+    inputs = layout.past + layout.future
+    if layout.categories is None:
+        layout = replace(layout, categories=[find_categories(frame[label], layout) for label in inputs])
+    values = [_read_values(frame[layout.target], layout, notes), *_read_inputs(frame, inputs, layout, notes)]
     if np.isnan(values[0]).all():
         raise ValueError(f"Column {quote(layout.target)} holds no numbers.")
 
@@ -157,6 +161,17 @@ def _read_values(column: Column, layout: Layout, notes: list[str]) -> Floats:
     return values
 
 
+def _read_inputs(frame: pd.DataFrame, labels: Sequence[str], layout: Layout, notes: list[str]) -> list[Floats]:
+    values = []
+    for label, categories in zip(layout.past + layout.future, layout.categories or [], strict=True):
+        if label in labels:
+            column = frame[find_column(frame, label)]
+            values += (
+                indicators(column, categories, layout, notes) if categories else [_read_values(column, layout, notes)]
+            )
+    return values
+
+
 def _check_clashes(
     panel: Panel, frame: pd.DataFrame, rows: Rows, ticks: Integers, error: Floats, imposed: bool
 ) -> None:
@@ -227,7 +242,7 @@ def _read_ahead(ahead: pd.DataFrame, panel: Panel, rows: Rows, phase: Integers) 
     ahead, series = ahead[series >= 0], series[series >= 0]
     if ahead.empty:
         raise ValueError(f"The table of future values has none of the series in {listing(layout.ids)}.")
-    values = [_read_values(ahead[find_column(ahead, label)], layout, panel.notes) for label in layout.future]
+    values = _read_inputs(ahead, layout.future, layout, panel.notes)
     if not layout.time:
         return Rows(series, rows.extent(len(phase))[1][series] + 1 + _positions(series), values)
 

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, asdict, dataclass, fields
+from dataclasses import KW_ONLY, asdict, dataclass
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -31,6 +31,7 @@ from gatework.jobs.session import Session
 from gatework.jobs.training import Outcome, Rows, Schedule, train
 
 MAX_HORIZON = 10_000
+READING = ("target", "time", "ids", "past", "future", "missing", "decimal", "date_format")
 _COLUMNS = ("forecast", "lower", "upper")
 
 
@@ -122,7 +123,7 @@ class Forecaster(Job[ForecastNetwork]):
         return Recipe(**self.facts["recipe"])
 
     def _layout(self) -> Layout:
-        return Layout.from_json({field.name: getattr(self, field.name) for field in fields(Layout)})
+        return Layout.from_json({name: getattr(self, name) for name in READING})
 
     def _build(self) -> ForecastNetwork:
         return ForecastNetwork(self._recipe, self._recurrent, self.hidden_size or 32)
@@ -257,7 +258,9 @@ def check_future(panel: Panel, horizon: int) -> None:
     """Refuse to forecast without the future columns' values over the whole horizon."""
     for series in panel.series:
         ahead = series.future[len(series.target) :][:horizon]
-        for column, known in zip(panel.layout.future, (~np.isnan(ahead)).sum(axis=0), strict=True):
+        for column, known in zip(
+            panel.layout.widened(panel.layout.future), (~np.isnan(ahead)).sum(axis=0), strict=True
+        ):
             if known < horizon:
                 raise ValueError(
                     f"the future column {quote(column)} is known for {known} of the {horizon} steps after the end of "
