@@ -29,16 +29,18 @@ class TextEncoding:
         unit = unit or _better_unit(texts)
         return cls(unit, commonest((_tokens(text, unit) for text in texts), most=_MOST_SYMBOLS))
 
+    def tokens(self, text: str) -> list[str]:
+        """What the network reads: of a long text, its two ends."""
+        tokens = _tokens(text, self.unit)
+        return tokens if len(tokens) <= MAX_TOKENS else tokens[: MAX_TOKENS // 2] + tokens[-MAX_TOKENS // 2 :]
+
     def encode(self, texts: Sequence[str]) -> tuple[Ragged, list[str]]:
         """The texts' numbers, and notes."""
-        vocabulary, encoded, cut = Vocabulary(self.symbols), [], 0
-        for text in texts:
-            tokens = _tokens(text, self.unit)
-            if len(tokens) > MAX_TOKENS:
-                tokens, cut = tokens[: MAX_TOKENS // 2] + tokens[-MAX_TOKENS // 2 :], cut + 1
-            encoded.append(vocabulary.encode(tokens))
+        vocabulary = Vocabulary(self.symbols)
+        encoded = Ragged([vocabulary.encode(self.tokens(text)) for text in texts])
+        cut = (encoded.lengths == MAX_TOKENS).sum()
         note = f"Read only the first and last {count(MAX_TOKENS // 2, self.unit)} of {count(cut, 'long text')}."
-        return Ragged(encoded), [note] if cut else []
+        return encoded, [note] if cut else []
 
     def __str__(self) -> str:
         return f"by {self.unit}, with {count(len(self.symbols), 'different ' + self.unit)}"

@@ -6,7 +6,7 @@ import os
 import re
 import warnings
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -22,7 +22,8 @@ from gatework.data.text import check_unit, join, split
 from gatework.data.vocabulary import UNKNOWN, Vocabulary
 from gatework.jobs.base import Job, check_count, output_size
 from gatework.jobs.labelling import by_length, small_embedding
-from gatework.jobs.language.runs import CHUNK, LANES, Lanes, Split, advance
+from gatework.jobs.language.runs import CHUNK, LANES, Lanes, Split
+from gatework.jobs.language.scoring import draw, score
 from gatework.jobs.session import Session
 from gatework.jobs.training import Rows, Schedule, train
 from gatework.nn import Sequential
@@ -32,7 +33,6 @@ Text = str | os.PathLike[str]
 
 _FEWEST_TOKENS = 50
 _MOST_SYMBOLS = 10_000
-_MOST_LOGITS = 1 << 22  # computed at once when scoring
 
 
 @dataclass(eq=False, kw_only=True)
@@ -82,7 +82,7 @@ class LanguageModel(Job[Sequential]):
         losses, likeliest, chances = np.zeros(len(lines)), np.zeros(len(lines), np.int64), np.zeros(len(lines))
         for rows in by_length(encoded.lengths, np.arange(len(lines))):
             for part in np.array_split(rows, math.ceil(len(rows) / 256)):
-                losses[part], after = self._score(*encoded.padded(part))
+                losses[part], after = score(self.network, *encoded.padded(part))
                 best = after[:, 1:].max(1)
                 likeliest[part], chances[part] = best.indices.numpy() + 1, best.values.exp().numpy()
         tokens = encoded.lengths - 1
@@ -99,7 +99,7 @@ class LanguageModel(Job[Sequential]):
         tokens = self._encode(_read(data))
         if not len(answers := tokens[1:]):
             raise ValueError("The text is empty, so there is nothing to score.")
-        loss = float(self._score(tokens[None], np.array([len(tokens)]))[0][0]) / len(answers)
+        loss = float(score(self.network, tokens[None], np.array([len(tokens)]))[0][0]) / len(answers)
         return {
             "loss": loss,
             "baseline_loss": float(-self._log_frequencies()[answers].mean()),
@@ -134,7 +134,7 @@ class LanguageModel(Job[Sequential]):
         vocabulary, given = self._vocabulary, split(prompt, self.unit)
         if new := list(dict.fromkeys(piece for piece in given if piece not in vocabulary)):
             warnings.warn(f"the model reads {listing(new, 8)} in the prompt as unknown", stacklevel=2)
-        drawn = self._draw(self._encode(prompt), temperature, top_k, np.random.default_rng(seed))
+        drawn = draw(self.network, self._encode(prompt), temperature, top_k, np.random.default_rng(seed))
         written = vocabulary.decode(next(drawn) for _ in range(length))
         last = "".join(given[-1:])  # what follows it decides whether a space goes between
         rest = join([*given[-1:], *written], self.unit)[len(last) :]
@@ -177,42 +177,6 @@ class LanguageModel(Job[Sequential]):
             layers["head"].weight = layers["embedding"].weight
         return Sequential(OrderedDict(layers))
 
-    def _chunks(self, tokens: Integers, state: Any = None) -> Iterator[tuple[int, Tensor, Any]]:
-        """Read rows of tokens a chunk at a time: its offset, the log-probabilities after each token, and the state."""
-        device = next(self.network.parameters()).device
-        size = int(np.clip(_MOST_LOGITS // (len(tokens) * len(self.facts["counts"])), 1, 4096))
-        for start in range(0, tokens.shape[1], size):
-            with torch.no_grad():
-                logits, state = advance(
-                    self.network, torch.from_numpy(tokens[:, start : start + size]).to(device), state
-                )
-            yield start, logits.log_softmax(2).cpu(), state
-
-    def _score(self, tokens: Integers, lengths: Integers) -> tuple[Any, Tensor]:
-        """Each padded row's summed loss over all its tokens but the first, and the log-probabilities after its last."""
-        losses, after = np.zeros(len(tokens)), torch.zeros(len(tokens), len(self.facts["counts"]))
-        answers = torch.from_numpy(np.roll(tokens, -1, axis=1))
-        for start, logs, _ in self._chunks(tokens):
-            left = lengths[:, None] - 1 - np.arange(start, start + logs.shape[1])  # tokens that follow in the row
-            chosen = logs.gather(2, answers[:, start : start + logs.shape[1], None])[..., 0].double().numpy()
-            losses -= np.where(left > 0, chosen, 0).sum(axis=1)
-            rows, steps = np.nonzero(left == 0)
-            after[rows] = logs[rows, steps]
-        return losses, after
-
-    def _draw(self, prompt: Integers, temperature: float, top_k: int | None, rng: np.random.Generator) -> Iterator[int]:
-        tokens, state = prompt[None], None
-        while True:
-            for _, logs, reached in self._chunks(tokens, state):
-                state, scores = reached, logs[0, -1, 1:].double().numpy()  # the unknown token cannot be written
-            if not np.isfinite(scores.max()):
-                raise ValueError("The network overflows on so long a text. Train a cell with bounded states.")
-            allowed = np.arange(len(scores)) if top_k is None else np.argsort(-scores, kind="stable")[:top_k]
-            # The largest of the scores plus Gumbel noise is a draw from their softmax.
-            token = 1 + int(allowed[(scores[allowed] + temperature * rng.gumbel(size=len(allowed))).argmax()])
-            yield token
-            tokens = np.array([[token]])
-
     def _train(self, session: Session, text: Split) -> None:
         lanes = Lanes(self._start(session))
         with torch.no_grad():
@@ -225,9 +189,11 @@ class LanguageModel(Job[Sequential]):
 
         def validate() -> float:
             stretches, length = text.held.shape
-            return float(self._score(text.held, np.full(stretches, length))[0].sum()) / (stretches * (length - 1))
+            return float(score(self.network, text.held, np.full(stretches, length))[0].sum()) / (
+                stretches * (length - 1)
+            )
 
-        size, usual = len(text.training), 1_500_000 if self.unit == "word" else 3_500_000
+        size, usual = len(text.training), 1_500_000 if self.unit == "word" else 3_000_000
         steps = self.steps or max(200, min(30 * size, max(usual, 2 * size), 8 * usual) // (LANES * CHUNK))
         schedule = Schedule(steps, self.learning_rate or 1e-2, weight_decay=0.1, average=0.05)
         outcome = train(session, lanes, text.epoch, loss, schedule, validate=validate if len(text.held) else None)

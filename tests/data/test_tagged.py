@@ -1,0 +1,125 @@
+import conllu
+import pandas as pd
+import pytest
+
+from gatework.data.tagged import to_tagged
+
+SENTENCES = [["I", "do", "n't", '"'], ["#", "NA", "1"]]
+TAGS = [["PRON", "AUX", "PART", "PUNCT"], ["SYM", "PROPN", "NUM"]]
+ROWS = [(n, token, tag) for n in range(2) for token, tag in zip(SENTENCES[n], TAGS[n], strict=True)]
+FRAME = pd.DataFrame(ROWS, columns=["Sentence #", "Word", "Tag"])
+
+
+def lines(pattern):
+    return "\n".join(
+        "".join(
+            pattern.format(n=n, token=token, tag=tag) + "\n"
+            for n, (token, tag) in enumerate(zip(*each, strict=True), 1)
+        )
+        for each in zip(SENTENCES, TAGS, strict=True)
+    )
+
+
+EMPTY = "\t_" * 8 + "\n"
+CONLLU = "# text = I don't\n" + lines("{n}\t{token}\t_\t{tag}\tx{n}\t_\t_\t_\t_\t_")
+CONLLU = CONLLU.replace("2\tdo", f"2-3\tdon't{EMPTY}2\tdo").replace('4\t"', f'3.1\tgo{EMPTY}4\t"')
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, text, **options):
+        (tmp_path / name).write_bytes(text.encode())
+        return to_tagged(tmp_path / name, **options)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.conllu", CONLLU),
+        ("a.txt", "\ufeff" + CONLLU.replace("\n", "\r\n")),
+        ("a.tsv", lines("{token}\t{tag}")),
+        ("a.tsv", "Token\tTag\n" + lines("{token}\t{tag}").replace("\n\n", "\n\t\n\n")),
+        ("a.tsv", lines("{n}\t{token}\t{tag}")),
+        ("a.conll", "-DOCSTART- -X- O\n\n" + lines("{token}  X {tag} ")),
+        ("a.csv", FRAME.to_csv(index=False)),
+        ("a.csv", FRAME.to_csv()),
+        ("a.csv", "My corpus\n\n" + FRAME.to_csv(index=False, sep=";")),
+        ("a.csv", FRAME.assign(**{"Sentence #": ["s1", "", "", "", "s2", "", ""]}).to_csv(index=False)),
+        ("a.csv", "token,tag\n" + lines("{token},{tag}").replace('"', '""""')),
+    ],
+)
+def test_every_layout_gives_the_same_sentences(read, name, text):
+    tagged = read(name, text)
+    assert (tagged.sentences, tagged.tags) == (SENTENCES, TAGS)
+
+
+@pytest.mark.parametrize(
+    ("data", "tags"),
+    [
+        (FRAME.set_axis([9, 7, 5, 3, 1, 30, 40]), None),
+        (pd.DataFrame({"tokens": SENTENCES, "tags": TAGS}), None),
+        (SENTENCES, TAGS),
+        (list(map(" ".join, SENTENCES)), list(map(" ".join, TAGS))),
+    ],
+)
+def test_frames_and_lists_give_the_same_sentences(data, tags):
+    tagged = to_tagged(data, tags)
+    assert (tagged.sentences, tagged.tags) == (SENTENCES, TAGS)
+
+
+@pytest.mark.parametrize("column", ["XPOS", 5])
+def test_another_field_of_conllu_can_be_the_tag(read, column):
+    assert read("a.conllu", CONLLU, column=column).tags[1] == ["x1", "x2", "x3"]
+
+
+def test_writing_tags_into_conllu_changes_nothing_else(read):
+    written = read("a.conllu", CONLLU).with_tags([list("abcd"), list("efg")])
+    expected = CONLLU
+    for old, new in zip(TAGS[0] + TAGS[1], "abcdefg", strict=True):
+        expected = expected.replace(f"\t{old}\t", f"\t{new}\t")
+    assert written == expected
+
+
+@pytest.mark.parametrize("text", [lines("{token}"), lines("{token} {tag}"), "I do n't\"\n# NA 1\n"])
+def test_text_to_tag_may_be_tokens_or_sentences(read, text):
+    assert read("a.txt", text, known=TAGS[0] + TAGS[1]).sentences == SENTENCES
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.conllu", CONLLU.replace("\tx2", ""), "line 4 .* 9 fields"),
+        ("a.conllu", CONLLU.replace("1\tI", "one\tI"), "line 2 "),
+        ("a.conllu", "# only = a comment\n", "no tokens"),
+        ("a.tsv", lines("{token}\t{tag}").replace("do\tAUX", "do"), "line 2 .* 1 column, and most have 2"),
+        ("a.txt", lines("{token}"), "no column of tags"),
+    ],
+)
+def test_a_broken_file_is_refused_with_its_cause(read, name, text, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(name, text)
+
+
+@pytest.mark.parametrize(
+    ("sentences", "tags", "cause"),
+    [
+        (SENTENCES, None, "no tags"),
+        (SENTENCES, TAGS[:1], "2 sentences and 1 list"),
+        (SENTENCES, TAGS[::-1], "Sentence 1 has 4 tokens and 3 tags"),
+        ([[1]], [["a"]], "must be text"),
+        ([1], [1], "list of tokens"),
+    ],
+)
+def test_bad_lists_are_refused(sentences, tags, cause):
+    with pytest.raises(ValueError, match=cause):
+        to_tagged(sentences, tags)
+
+
+def test_a_treebank_reads_as_the_conllu_package_reads_it(real_data):
+    path = real_data / "text/en_ewt-ud-test.conllu"
+    words = [each.filter(id=lambda number: isinstance(number, int)) for each in conllu.parse(path.read_text("utf-8"))]
+    tagged = to_tagged(path)
+    assert tagged.sentences == [[word["form"] for word in each] for each in words]
+    assert tagged.tags == [[word["upos"] for word in each] for each in words]
