@@ -133,12 +133,11 @@ class _Planner:
     def schedule(self) -> Schedule:
         program = self.program
         for node in self.nodes:
-            self.ready[node] = self.place(node)
-        for node in self.nodes:
-            if self.phase[node] == AFTER:
+            if self.phase[node] == AFTER:  # first, or placing the node would draw its arguments' work into AFTER
                 for arg in node.args:
                     if self.phase[arg] == DURING:
                         self.keep(arg, self.ready[arg])
+            self.ready[node] = self.place(node)
         for state in program.states:
             if state.update.op in ELEMENTWISE and self.phase[state.update] == DURING:
                 self.read(state.update, self.ready[state.update])
@@ -198,8 +197,10 @@ class _Planner:
 
     def convenient(self, node: Node, earliest: Place = Place(BEFORE)) -> Place:  # noqa: B008
         """The first loop that could take `node` on, without pulling forward what others compute."""
-        inner = ordered([node], stop=lambda other: other.op not in ELEMENTWISE or other in self.home)
-        floor = max(earliest, *(self.home.get(other, self.ready[other]) for other in inner))
+        # Only AFTER itself can wait for what was left until then: a state's update cannot.
+        homes = {other: home for other, home in self.home.items() if home.phase < AFTER or self.phase[node] == AFTER}
+        inner = ordered([node], stop=lambda other: other.op not in ELEMENTWISE or other in homes)
+        floor = max(earliest, *(homes.get(other, self.ready[other]) for other in inner))
         fitting = [
             place
             for place, width in self.loops
