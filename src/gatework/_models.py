@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from gatework.runtime.model_file import Contents
     from gatework.runtime.network import Network
 
-_TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
+TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
 _OTHER_FORMATS = (".onnx", ".keras", ".h5", ".hdf5", ".o")
 
 
@@ -35,7 +35,9 @@ def save(model: "Module | Network", path: str | os.PathLike[str]) -> None:
     if isinstance(model, str | os.PathLike):
         raise ValueError("the model comes first: gw.save(model, path)")
     if (suffix := Path(path).suffix.lower()) in _OTHER_FORMATS:
-        raise ValueError(f"gw.save writes a .safetensors file, not {suffix}. Save one, then run `gatework convert` on it")
+        raise ValueError(
+            f"gw.save writes a .safetensors file, not {suffix}. Save one, then run `gatework convert` on it"
+        )
     if isinstance(model, Network):
         model_file.write(path, model_file.Contents(model.chain))
     else:
@@ -51,7 +53,7 @@ def read(path: str | os.PathLike[str], layer: str | None, options: Mapping[str, 
         if layer is not None or options:
             raise ValueError(f"{path} is a gatework model, which loads whole. Drop {next(iter(options), 'layer')}=")
         return model_file.read(path)
-    if Path(path).suffix.lower() in _TORCH_SUFFIXES:
+    if Path(path).suffix.lower() in TORCH_SUFFIXES:
         from gatework.nn import checkpoints
 
         return model_file.Contents(checkpoints.read(Path(path), layer, **options))

@@ -52,6 +52,16 @@ class Library:
         if code is None:
             code = object_code(ir, target)
             disk_cache.write(key, code)
+        self._load(code, target)
+
+    @classmethod
+    def of(cls, code: bytes, target: Target) -> "Library":
+        """From what `object_code` gave."""
+        library = cls.__new__(cls)
+        library._load(code, target)
+        return library
+
+    def _load(self, code: bytes, target: Target) -> None:
         with _lock:
             # llvmlite's memory manager keeps code and constants close together, as the small code model needs.
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target), use_lmm=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 from gatework.cpu import maths
@@ -66,7 +66,7 @@ class Row:
         return self.tape(node.attribute) if node.op == "saved" else self.kept(node)
 
 
-def emit_loop(code: Function, loop: Loop, row: Row) -> None:
+def emit_loop(code: Function, loop: Loop, row: Row, interleave: int = 0) -> None:
     program = row.layout.program
     updates = [program.states[index] for index in loop.states]
     # (value, destination, whether the destination is the caller's, and so ends exactly at the value's width)
@@ -84,7 +84,8 @@ def emit_loop(code: Function, loop: Loop, row: Row) -> None:
 
     narrow = min(row.layout.padded(loop.width), code.lanes)
     partial = {node: Variable(code, code.filled(_COMBINE[node.op][1], narrow)) for node in loop.reductions}
-    for unit, count in code.spans(loop.width, code.lanes * (_INTERLEAVE if code.module.target.registers >= 32 else 1)):
+    interleave = interleave or (_INTERLEAVE if code.module.target.registers >= 32 else 1)
+    for unit, count in code.spans(loop.width, code.lanes * interleave):
         span = _Span(code, unit, count, max(row.layout.padded(count), narrow), sources, scalars)
         for node in loop.computes:
             span.compute(node)
@@ -158,8 +159,8 @@ def _only(vector: Value, count: int, neutral: float) -> Value:
 
 def _fold(vector: Value, lanes: int, combine: Callable[[Value, Value], Value]) -> Value:
     while vector.lanes > lanes:
-        half = vector.lanes // 2
-        vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
+        size = lanes if vector.lanes // lanes % 2 else vector.lanes // 2
+        vector = reduce(combine, (vector.shuffle(range(at, at + size)) for at in range(0, vector.lanes, size)))
     return vector
 
 

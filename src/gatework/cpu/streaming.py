@@ -25,7 +25,9 @@ from gatework.graph.node import ordered
 from gatework.graph.stages import AFTER, BEFORE, DURING, Loop, Products, Stage
 
 CHUNK = 12  # steps
-_PANEL = 8  # vectors: one row needs this many independent sums to keep the multipliers busy
+_SUMS = 12  # that one row's product keeps in registers. With under 8, the multipliers wait for each other
+_UNROLL = 4
+_INTERLEAVE = 4  # vectors in a loop at a time: no other row fills the waits in a sigmoid
 
 
 class Part:
@@ -33,7 +35,7 @@ class Part:
 
     def __init__(self, graph: Graph, target: Target, itemsize: int) -> None:
         self.layout = layout = Layout(program.inference(graph), target, itemsize)
-        self.packings = {group: p._replace(panel=min(p.vectors, _PANEL)) for group, p in layout.packings.items()}
+        self.packings = {group: _for_one_row(packing) for group, packing in layout.packings.items()}
         names = dict.fromkeys(n.attribute.parameter for n in ordered(layout.program.roots) if n.op == "vector")
         sizes = [*(packing.size for packing in self.packings.values()), *(graph.parameters[name][0] for name in names)]
         *starts, self.weights_size = accumulate((round_up(size, layout.line) for size in sizes), initial=0)
@@ -43,6 +45,12 @@ class Part:
         *self.state_starts, self.states_size = accumulate(widths, initial=0)
         self.scratch_size = layout.step_stride + CHUNK * layout.chunk_stride
         self.input_size, self.output_size = graph.inputs[0].width, graph.outputs[0].width
+
+
+def _for_one_row(packing: Packing) -> Packing:
+    """Panels as wide and as nearly equal as can be. An even width divides into the tiles of several rows."""
+    panels = -(-packing.vectors // _SUMS)
+    return packing._replace(panel=packing.vectors if panels == 1 else round_up(-(-packing.vectors // panels), 2))
 
 
 class Placed(NamedTuple):
@@ -165,7 +173,7 @@ class _Chunk:
         for stage in stages:
             for group in stage.products:
                 packing, done = self.part.packings[group], Variable(code, 0)
-                if packing.vectors >= _PANEL:
+                if packing.vectors > 2 * _SUMS:  # so wide that one row too has one sum for each vector
                     done.value = count - count % largest.rows
                     with code.when(done.value > 0):
                         for panel in _panels(code, packing, 0):
@@ -184,44 +192,37 @@ class _Chunk:
 
     def multiply(self, group: Products, time: Value, panel: tuple[Int, int], tile: Tile) -> None:
         code, packing, rows, (first, vectors) = self.code, self.part.packings[group], self.rows(time), panel
-        operands, result = [rows.matrix(node) for node in group.operands], rows.matrix(group.state or group.results[0])
-        strides = tuple(matrix.stride for matrix in (result, *operands))
+        copies, stride = min(_SUMS // packing.panel, 8), packing.panel * code.lanes
+        packed = self.weights + self.part.packed_starts[group] + first * (sum(packing.depths) * code.lanes)
+        results = rows.matrix(group.state or group.results[0])
         for offset, width in code.spans(vectors, tile.vectors):
-            weights = self.weights + self.part.packed_starts[group] + first * (sum(packing.depths) * code.lanes)
-            pointers = weights + offset * code.lanes, result.start + (first + offset) * code.lanes
-            constants = packing, strides, Tile(tile.rows, width), group.accumulate
-            code.invoke(_tile, constants, *pointers, *(matrix.start for matrix in operands))
+            weights = packed + offset * code.lanes
+            result = results._replace(start=results.start + (first + offset) * code.lanes)
+            sums = _Sums(code, Tile(tile.rows, width), copies, result if group.accumulate else None)
+            for node in group.operands:
+                start, row_stride = rows.matrix(node)
+                for unit, count in code.spans(node.width, round_up(_UNROLL if tile.rows == 1 else 1, copies)):
+                    sums.add(count, Matrix(start + unit, row_stride).at, Matrix(weights + unit * stride, stride))
+                weights += node.width * stride
+            for row, vector, value in sums.totals():
+                result.at(row, vector * code.lanes).store(value)
 
     def work_on_row(self, stage: Stage, time: Value) -> None:
         for work in stage.rows:
             row = Row(self.rows(time), cast(Any, 0))
-            emit_loop(self.code, work, row) if isinstance(work, Loop) else emit_move(self.code, work, row)
+            if isinstance(work, Loop):
+                emit_loop(self.code, work, row, _INTERLEAVE)
+            else:
+                emit_move(self.code, work, row)
 
 
 def _panels(code: Function, packing: Packing, backwards: Int) -> Iterator[tuple[Int, int]]:
     """Each panel's first vector, and how many it has."""
     whole, rest = divmod(packing.vectors, packing.panel)
-    with code.loop(0, whole) as turn:
-        yield code.integer(backwards).equals(0).choose(turn, whole - 1 - turn) * packing.panel, packing.panel
+    if whole <= 2:  # so short a product is measurably quicker at constant addresses
+        yield from ((turn * packing.panel, packing.panel) for turn in range(whole))
+    else:
+        with code.loop(0, whole) as turn:
+            yield code.integer(backwards).equals(0).choose(turn, whole - 1 - turn) * packing.panel, packing.panel
     if rest:
         yield whole * packing.panel, rest
-
-
-def _tile(
-    code: Function,
-    packing: Packing,
-    strides: tuple[int, ...],
-    tile: Tile,
-    accumulate: bool,
-    weights: Pointer,
-    output: Pointer,
-    *operands: Pointer,
-) -> None:
-    copies, result = _PANEL // packing.panel, Matrix(output, strides[0])
-    sums, stride = _Sums(code, tile, copies, result if accumulate else None), packing.panel * code.lanes
-    for operand, row_stride, depth in zip(operands, strides[1:], packing.depths, strict=True):
-        for unit, count in code.spans(depth, round_up(4, copies)):
-            sums.add(count, Matrix(operand + unit, row_stride).at, Matrix(weights + unit * stride, stride))
-        weights += depth * stride
-    for row, vector, value in sums.totals():
-        result.at(row, vector * code.lanes).store(value)

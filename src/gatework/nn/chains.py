@@ -66,13 +66,16 @@ def chain_of(module: nn.Module, arrays: Arrays | None = None) -> Chain:
     arrays, leaves = arrays or Arrays(), list(flattened(module))
     if isinstance(module, nn.Sequential) and type(module) not in (Sequential, nn.Sequential):
         raise refusal(module)
-    width = next(filter(None, (_input_size(layer) for layer, _ in leaves)), 1)
+    sizes = [size for layer, _ in leaves if (size := _input_size(layer))]
+    width = sizes[0] if sizes else 1
     layers: list[chains.Layer] = []
     for layer, reverse_units in leaves:
         axes = 2 if any(isinstance(each, chains.Last) for each in layers) else 3
         for each in _layers(layer, arrays, width, axes, reverse_units):
             layers.append(each)
             width = each.table.shape[1] if isinstance(each, chains.Embedding) else getattr(each, "output_size", width)
+    if layers and not sizes:
+        raise ValueError("cannot save a model in which no layer fixes the input's width. Add one that has weights")
     return Chain(tuple(layers))
 
 
@@ -87,8 +90,8 @@ def refusal(layer: object) -> ValueError:
 def _input_size(layer: Any) -> int:
     if isinstance(layer, ImportedStep | ImportedRecurrence):
         return int((layer if isinstance(layer, ImportedStep) else layer.directions[0]).graph.inputs[0].width)
-    if isinstance(layer, nn.LayerNorm):
-        return layer.normalized_shape[-1]
+    if isinstance(layer, nn.Embedding | nn.LayerNorm):
+        return 1 if isinstance(layer, nn.Embedding) else layer.normalized_shape[-1]
     return next((getattr(layer, name) for name in ("input_size", "in_features", "size") if hasattr(layer, name)), 0)
 
 

@@ -92,7 +92,9 @@ def restore(module: nn.Module, state: Mapping[str, Tensor]) -> None:
             )
     new: dict[int, Tensor] = {}
     for name, old in own.items():
-        new.setdefault(id(old), nn.Parameter(state[name], old.requires_grad) if isinstance(old, nn.Parameter) else state[name])
+        new.setdefault(
+            id(old), nn.Parameter(state[name], old.requires_grad) if isinstance(old, nn.Parameter) else state[name]
+        )
     module.load_state_dict({name: new[id(old)] for name, old in own.items()}, assign=True)
 
 

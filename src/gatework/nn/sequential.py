@@ -104,7 +104,9 @@ def _leaves(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
 
 def _outputs(layer: Any, x: Tensor, lengths: Any) -> Tensor:
     if lengths is not None and not isinstance(layer, Stack | ImportedRecurrence):
-        raise ValueError(f"torch's own {type(layer).__name__} takes no lengths. Convert it with gw.nn.accelerate(model)")
+        raise ValueError(
+            f"torch's own {type(layer).__name__} takes no lengths. Convert it with gw.nn.accelerate(model)"
+        )
     is_turned = x.dim() == 3 and not layer.batch_first
     y: Tensor = layer(x.transpose(0, 1) if is_turned else x, **({} if lengths is None else {"lengths": lengths}))[0]
     return y.transpose(0, 1) if is_turned else y

@@ -1,16 +1,15 @@
 """The back end that takes a batch through each graph with the kernels that training uses."""
 
 import os
+from functools import lru_cache
 
 import numpy as np
 
-from gatework.cpu import extent
-from gatework.cpu.launch import Direction as Words
-from gatework.cpu.launch import Launch, Slot
+from gatework.cpu import launch
+from gatework.cpu.extent import Extent
 from gatework.cpu.passes import passes_for
 from gatework.graph.serialize import to_json
 from gatework.runtime.chain import Array, Chain, Direction, Step
-from gatework.runtime.evaluation import Backend
 
 
 def default_threads() -> int:
@@ -27,24 +26,29 @@ class Batched:
             step: [np.require(step.weights[name], requirements="CA") for name in step.graph.parameters]
             for step in chain.steps
         }
+        self._addresses = {step: [array.ctypes.data for array in own] for step, own in self._weights.items()}
 
-    def backend(self, threads: int) -> Backend:
-        def run(step: Step, x: Array, lengths: Array | None, states: list[Array], y: Array) -> None:
-            batch, steps, _ = x.shape
-            if not (batch and steps):
-                return
-            x, passes = np.ascontiguousarray(x), passes_for(self._texts[step], y.itemsize, None)
-            finals = [np.empty_like(state) for state in states]
-            arrays = [x, y, *states, *finals, *self._weights[step]]
-            slots = [Slot(number) for number in range(len(arrays))]
-            x_words, y_words = (
-                [slot, array.strides[1] // y.itemsize, array.strides[0] // y.itemsize]
-                for slot, array in zip(slots, (x, y), strict=False)
-            )
-            reverse, count = int(isinstance(step, Direction) and step.reverse), len(states)
-            words = Words(reverse, 0, x_words, y_words, slots[2:][:count], slots[2 + count :][:count], slots[2 + 2 * count :])
-            covered = extent.Extent(steps, batch) if lengths is None else extent.padded(steps, batch, lengths)
-            Launch(passes, passes.forward, covered, threads, [words])(covered, [array.ctypes.data for array in arrays])
-            states[:] = finals
+    def run(self, threads: int, step: Step, x: Array, lengths: Array | None, states: list[Array], y: Array) -> None:
+        """Given `threads`, an `evaluation.Backend`."""
+        if not y.size:
+            return
+        x, finals = np.ascontiguousarray(x), [np.empty_like(state) for state in states]
+        reverse, pad = isinstance(step, Direction) and bool(step.reverse), lengths is not None
+        call = _launch(self._texts[step], reverse, x.shape, y.strides, pad, threads)
+        addresses = [array.ctypes.data for array in (x, y, *states, *finals)]
+        call(Extent(x.shape[1], len(x), lengths, pad), addresses + self._addresses[step])
+        states[:] = finals
 
-        return run
+
+@lru_cache(maxsize=1024)
+def _launch(
+    text: str, reverse: bool, shape: tuple[int, ...], y_strides: tuple[int, ...], pad: bool, threads: int
+) -> launch.Launch:
+    """It takes the addresses of x, y, the initial states, the final states and the weights."""
+    (batch, steps, width), (batch_stride, time_stride, itemsize) = shape, y_strides
+    passes = passes_for(text, itemsize, None)
+    count = len(passes.graph.states)
+    x, y, *rest = map(launch.Slot, range(2 + 2 * count + len(passes.graph.parameters)))
+    sequences = [x, width, steps * width], [y, time_stride // itemsize, batch_stride // itemsize]
+    direction = launch.Direction(int(reverse), 0, *sequences, rest[:count], rest[count : 2 * count], rest[2 * count :])
+    return launch.Launch(passes, passes.forward, Extent(steps, batch, pad=pad), threads, [direction])

@@ -15,7 +15,10 @@ from numpy.typing import NDArray
 from gatework.graph.graph import Graph
 
 MAX_LAYERS = 256
-MAX_OPERATIONS = 20_000  # in all the graphs together
+# For all the graphs together. A few bytes of a file can ask for any amount of code, memory or work.
+MAX_OPERATIONS = 20_000
+MAX_UNITS = 1 << 24  # the sum of the operations' widths
+MAX_REUSE = 1 << 26  # by how many the weights that products read may outnumber those that are stored
 
 Array = NDArray[Any]
 
@@ -126,8 +129,7 @@ class Chain:
     def __post_init__(self) -> None:
         if not 1 <= len(self.layers) <= MAX_LAYERS:
             raise ValueError(f"a model must have from 1 to {MAX_LAYERS} layers, and this one has {len(self.layers):,}")
-        if sum(len(step.graph.nodes) for step in self.steps) > MAX_OPERATIONS:
-            raise ValueError(f"a model's cells may have {MAX_OPERATIONS:,} operations in all, and this one's have more")
+        self._check_size()
         types = {array.dtype for array in self._arrays()}
         if len(types) > 1 or self.dtype not in (np.float32, np.float64):
             found = " and ".join(sorted(map(str, types)))
@@ -180,6 +182,18 @@ class Chain:
             for prefix, direction in zip(("", "reverse."), layer.directions, strict=False)
             for state in direction.graph.states
         }
+
+    def _check_size(self) -> None:
+        nodes = [node for step in self.steps for node in step.graph.nodes]
+        read = sum(node.width * arg.width for node in nodes if node.op == "product" for arg in node.args)
+        stored = sum({id(array): array.size for array in self._arrays()}.values())
+        for found, most, what in (
+            (sum(max(len(node.args) - 2, 1) for node in nodes), MAX_OPERATIONS, "operations"),
+            (sum(node.width for node in nodes), MAX_UNITS, "units in its operations"),
+            (read - stored, MAX_REUSE, "repeated uses of shared weights"),
+        ):
+            if found > most:
+                raise ValueError(f"a model may have {most:,} {what}, and this one has {found:,}")
 
     def _arrays(self) -> Iterator[Array]:
         yield from (layer.table for layer in self.layers if isinstance(layer, Embedding))

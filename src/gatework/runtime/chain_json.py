@@ -6,7 +6,19 @@ from typing import Any, TypeVar
 
 from gatework.graph import serialize
 from gatework.graph.graph import Graph
-from gatework.runtime.chain import MAX_LAYERS, Array, Chain, Direction, Embedding, Flip, Last, Layer, Recurrence, Step
+from gatework.runtime.chain import (
+    MAX_LAYERS,
+    MAX_OPERATIONS,
+    Array,
+    Chain,
+    Direction,
+    Embedding,
+    Flip,
+    Last,
+    Layer,
+    Recurrence,
+    Step,
+)
 
 T = TypeVar("T")
 
@@ -35,7 +47,10 @@ def describe(chain: Chain, tensors: dict[str, Array]) -> list[dict[str, Any]]:
             case Step():
                 return {"kind": "step", **step(layer, prefix)}
             case Recurrence(directions):
-                return {"kind": "recurrence", "directions": [step(d, f"{prefix}.{n}") for n, d in enumerate(directions)]}
+                return {
+                    "kind": "recurrence",
+                    "directions": [step(d, f"{prefix}.{n}") for n, d in enumerate(directions)],
+                }
             case Embedding(table):
                 return {"kind": "embedding", "table": stored(table, f"{prefix}.table")}
             case Last(reverse_units):
@@ -47,16 +62,24 @@ def describe(chain: Chain, tensors: dict[str, Array]) -> list[dict[str, Any]]:
 
 
 def build(data: Any, tensors: Mapping[str, Array]) -> Chain:
+    operations = 0
+
     def tensor(name: Any) -> Array:
         if exactly(str, name) not in tensors:
             raise ValueError(f"the tensor {name!r:.80} is missing")
         return tensors[name]
 
     def step(data: Any) -> tuple[Graph, dict[str, Array]]:
+        nonlocal operations
+        operations += len(data["graph"]["nodes"])
+        if operations > MAX_OPERATIONS:
+            raise ValueError(f"it has more than {MAX_OPERATIONS:,} operations")
         return graph_of(data["graph"]), {name: tensor(key) for name, key in data["weights"].items()}
 
     def direction(data: Any) -> Direction:
-        return Direction(*step(data), exactly(bool, data["reverse"]), tuple(map(tensor, exactly(list, data["initial"]))))
+        return Direction(
+            *step(data), exactly(bool, data["reverse"]), tuple(map(tensor, exactly(list, data["initial"])))
+        )
 
     def layer(data: Any) -> Layer:
         match data["kind"]:

@@ -37,7 +37,9 @@ def converted(chain: Chain, x: Array, lengths: Array | None = None) -> Array:
         x = np.where(np.arange(x.shape[1]) < lengths[:, None], x, 0)
     is_token = (x >= 0) & (x < chain.tokens) & (x == np.floor(x) if x.dtype.kind == "f" else True)
     if not is_token.all():
-        raise ValueError(f"{x[~is_token][0]} is not a token: this model's are whole numbers from 0 to {chain.tokens - 1}")
+        raise ValueError(
+            f"{x[~is_token][0]} is not a token: this model's are whole numbers from 0 to {chain.tokens - 1}"
+        )
     return np.require(x, np.int32, "CA")
 
 

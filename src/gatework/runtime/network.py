@@ -1,7 +1,7 @@
 """A trained model, ready to run on NumPy arrays."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -56,7 +56,7 @@ class Network:
             given = iter(inputs.states(chain, state, len(x)))
             starts = [list(islice(given, len(direction.graph.states))) for direction in chain.directions]
         threads = positive("threads", self.threads)
-        backend = interpret if choice.name == "reference" else self._batched.backend(threads)
+        backend = interpret if choice.name == "reference" else partial(self._batched.run, threads)
         y, finals = evaluate(chain, inputs.converted(chain, x, ends), ends, starts, backend)
         arrays: list[Array] = [array if is_batched else array[0] for own in ([y], *finals) for array in own]
         return (arrays[0], dict(zip(chain.state_names, arrays[1:], strict=True))) if return_state else arrays[0]

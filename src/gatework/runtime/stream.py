@@ -16,6 +16,7 @@ from gatework.runtime.chain import Array, Chain
 from gatework.runtime.streamed import Streamed, obstacle
 
 _BRIEF_BYTES = 1 << 18  # with fewer weights than this, a step is over too soon to be worth letting other threads run
+_WHOLE_NUMBERS = (int, np.integer)
 _Words = ctypes.c_int64 * 6
 
 
@@ -55,8 +56,7 @@ class Stream:
         self._scratch = streamed.zeros(streamed.pipeline.scratch_size)
         self._x = streamed.zeros(chain.widths[0]) if chain.tokens is None else np.zeros((), np.int32)
         self._y = streamed.zeros(chain.widths[-1])
-        self._tokens, self._dtype = chain.tokens or 0, None if chain.tokens else chain.dtype
-        self._shape = self._x.shape
+        self._tokens, self._shape = chain.tokens or 0, None if chain.tokens else self._x.shape
         self._fixed = [array.ctypes.data for array in (streamed.weights, self._states, self._scratch)]
         self._words = ctypes.byref(_Words(1, *self._fixed, self._x.ctypes.data, self._y.ctypes.data))
         self.reset()
@@ -65,12 +65,12 @@ class Stream:
 
     def step(self, x: ArrayLike) -> Array:
         """From [features], or one token, to a new array of [outputs]."""
-        if type(x) is np.ndarray and x.dtype is self._dtype and x.shape == self._shape:
-            self._x[...] = x
-        elif type(x) is int and 0 <= x < self._tokens:
-            self._x[...] = x
-        else:
-            self._x[...] = inputs.converted(self._chain, inputs.shaped(self._chain, x, ()))
+        if not (
+            (type(x) is np.ndarray and x.shape == self._shape and x.dtype.kind == "f")
+            or (isinstance(x, _WHOLE_NUMBERS) and 0 <= x < self._tokens)
+        ):
+            x = inputs.converted(self._chain, inputs.shaped(self._chain, x, ()))
+        self._x[...] = x
         self._call(self._words)
         return self._y.copy()
 
