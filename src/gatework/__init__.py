@@ -60,11 +60,13 @@ __all__ = [
     "where",
 ]
 
-_ON_FIRST_USE = ("jobs", "nn", "runtime", "testing")
+_ON_FIRST_USE = ("jobs", "nn", "online", "report", "runtime", "testing")
 
 if TYPE_CHECKING:
     from gatework import jobs as jobs
     from gatework import nn as nn
+    from gatework import online as online
+    from gatework import report as report
     from gatework import runtime as runtime
     from gatework import testing as testing
 else:

@@ -21,6 +21,8 @@ def lstm1997(
     block_size: int = 1,
     gate_bias: bool = True,
     cell_bias: bool = True,
+    gate_sources: bool = True,
+    self_weight: float = 1.0,
 ) -> tuple[Value, Value, Value, Value]:
     """The memory cell of Hochreiter & Schmidhuber (1997). It never forgets, and its gates are recurrent sources too.
 
@@ -28,13 +30,16 @@ def lstm1997(
     i', o' = σ(W·z + b)
     c'     = c + i' * g(W_g·z + b_g)
     h'     = o' * h(c')
+
+    Without `gate_sources`, z = [x; h], as in the later papers. A `self_weight` below 1 multiplies c, so that it decays.
     """
     blocks = _blocks(p, block_size)
-    z = x, h, p.state(i, size=blocks), p.state(o, size=blocks)
+    gates = p.state(i, size=blocks), p.state(o, size=blocks)
+    z = (x, h, *gates) if gate_sources else (x, h)
     i = gw.sigmoid(p.linear("i", *z, size=blocks, bias=gate_bias))
     o = gw.sigmoid(p.linear("o", *z, size=blocks, bias=gate_bias))
     g = _g(p.linear("g", *z, bias=cell_bias))
-    c = c + gw.repeat(i, block_size) * g
+    c = (c if self_weight == 1 else self_weight * c) + gw.repeat(i, block_size) * g
     p.record(input=i, candidate=g, output=o)
     return gw.repeat(o, block_size) * _h(c), c, i, o
 

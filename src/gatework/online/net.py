@@ -1,0 +1,161 @@
+"""What a learner trains: a cell, an output layer and a loss, as nodes of one step."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from gatework.graph import language as gw
+from gatework.graph.graph import Graph
+from gatework.graph.language import Value, node_of
+from gatework.graph.node import Block, Node, Span, ordered
+from gatework.runtime import feedforward
+from gatework.runtime.chain import Array, Chain, Direction, Layer, Recurrence, Step
+
+READOUT_WEIGHT, READOUT_BIAS = "readout.weight", "readout.bias"
+
+
+def _huber(error: Value) -> Value:
+    return gw.where(gw.abs(error) < 1, 0.5 * error * error, gw.abs(error) - 0.5)
+
+
+_ERROR_LOSSES: dict[str, Callable[[Value], Value]] = {
+    "squared": lambda error: 0.5 * (error * error),
+    "absolute": gw.abs,
+    "huber": _huber,
+}
+_CROSS_ENTROPIES: dict[str, Callable[[Value, Value], Value]] = {  # from the logits, so that they cannot overflow
+    "sigmoid": lambda logits, target: gw.softplus(logits) - target * logits,
+    "softmax": lambda logits, target: -target * feedforward.ACTIVATIONS["log_softmax"](logits),
+}
+_CHOICES: dict[str, Collection[object]] = {
+    "rule": ("truncated", "rtrl"),
+    "loss": (*_ERROR_LOSSES, "cross_entropy"),
+    "output_activation": ("identity", "sigmoid", "tanh", "softplus", "softmax"),
+    "output_layer": (True, False),
+    "output_bias": (True, False),
+    "shortcut": (True, False),
+    "optimizer": ("adam", "sgd", "momentum"),
+    "update": ("step", "sequence"),
+    "dtype": ("float32", "float64"),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """All that shapes a learner's compiled loop, besides its cell."""
+
+    output_size: int
+    rule: str
+    loss: str
+    output_activation: str
+    output_layer: bool
+    output_bias: bool
+    shortcut: bool
+    optimizer: str
+    update: str
+    dtype: str
+
+    def __post_init__(self) -> None:
+        gw.positive("output_size", self.output_size)
+        for name, allowed in _CHOICES.items():
+            if getattr(self, name) not in allowed:
+                raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}, not {getattr(self, name)!r:.60}")
+        if self.loss == "cross_entropy" and self.output_activation not in _CROSS_ENTROPIES:
+            raise ValueError('cross_entropy needs probabilities. Set output_activation to "sigmoid" or "softmax"')
+        if self.output_activation == "softmax" and self.output_size == 1:
+            raise ValueError('a softmax of one output is always 1. Use "sigmoid", or one output for each class')
+
+
+class Net(NamedTuple):
+    graph: Graph  # its output is the prediction
+    target: Node  # NaN where there is none
+    loss: Node
+    has_target: Node
+    worst_error: Node
+
+
+def net_of(cell: Graph, options: Options) -> Net:
+    """With the truncated rule, no gradient passes where the rule cuts."""
+    graph, logits = _with_readout(truncated(cell) if options.rule == "truncated" else cell, options)
+    target = Node("input", options.output_size, (), "target")
+    is_known = Value(target) == Value(target)
+    known = gw.where(is_known, Value(target), 0)
+    error = Value(graph.outputs[0]) - known
+    if options.loss == "cross_entropy":
+        losses = _CROSS_ENTROPIES[options.output_activation](Value(logits), known)
+    else:
+        losses = _ERROR_LOSSES[options.loss](error)
+    return Net(
+        graph,
+        target,
+        loss=node_of(gw.sum(gw.where(is_known, losses, 0))),
+        has_target=node_of(gw.sum(is_known)),
+        worst_error=Node("max", 1, [node_of(gw.where(is_known, gw.abs(error), 0))]),
+    )
+
+
+def truncated(cell: Graph) -> Graph:
+    """Stop the gradient at each `truncate`, and at the last step's states on their way into a product."""
+    updates = {state.update for state in cell.states if state.update.args}
+
+    def stopped(node: Node) -> Node:
+        return Node("stop_gradient", node.width, [node])
+
+    def entering(operand: Node) -> Node:
+        # A new state passes: a projection learns through it, as the output layer does.
+        cut: dict[Node, Node] = {}
+        for node in ordered([operand], stop=lambda node: node.op == "product" or node in updates):
+            is_end = node.op == "product" or node in updates
+            cut[node] = (
+                node
+                if is_end
+                else stopped(node)
+                if node.op == "state"
+                else node.with_args(map(cut.__getitem__, node.args))
+            )
+        return cut[operand]
+
+    def rule(old: Node, new: Node) -> Node:
+        if new.op == "product":
+            new = new.with_args(map(entering, new.args))
+        elif new.op == "truncate":
+            new = stopped(new.args[0])
+        if old in updates:
+            updates.add(new)
+        return new
+
+    return cell.rewritten(rule)
+
+
+def _with_readout(cell: Graph, options: Options) -> tuple[Graph, Node]:
+    """The whole net, and what its activation takes."""
+    if clash := next((name for name in cell.parameters if name.split(".")[0] == "readout"), None):
+        raise ValueError(f"the name {clash!r} belongs to the learner's output layer. Rename it in cell {cell.name}")
+    size, logits, parameters = options.output_size, cell.outputs[0], dict(cell.parameters)
+    if options.output_layer:
+        operands = [logits, cell.inputs[0]] if options.shortcut else [logits]
+        blocks = Block(READOUT_WEIGHT), Block(READOUT_WEIGHT, 0, logits.width)
+        logits = Node("product", size, operands, blocks[: len(operands)])
+        parameters[READOUT_WEIGHT] = (size, sum(operand.width for operand in operands))
+        if options.output_bias:
+            logits += Node("vector", size, (), Span(READOUT_BIAS))
+            parameters[READOUT_BIAS] = (size,)
+    elif options.shortcut or logits.width != size or not parameters:
+        raise ValueError(
+            f"without an output layer there is no shortcut, the cell needs weights of its own, and output_size must be "
+            f"the width of its output, {logits.width}"
+        )
+    prediction = node_of(feedforward.ACTIVATIONS[options.output_activation](Value(logits)))
+    return replace(cell, outputs=(prediction,), parameters=parameters, recorded={}), logits
+
+
+def chain_of(cell: Graph, options: Options, weights: Mapping[str, Array]) -> Chain:
+    """Layer by layer, as exporters like it, unless the output layer also reads the input."""
+    graph = _with_readout(cell, options)[0] if options.shortcut else cell
+    own = {name: weights[name] for name in graph.parameters}
+    layers: list[Layer] = [Recurrence((Direction(graph, own),)) if graph.states else Step(graph, own)]
+    if options.output_layer and not options.shortcut:
+        layers.append(feedforward.linear(weights[READOUT_WEIGHT], weights.get(READOUT_BIAS)))
+    if options.output_activation != "identity" and not options.shortcut:
+        layers.append(feedforward.activation(options.output_activation, options.output_size))
+    return Chain(tuple(layers))
