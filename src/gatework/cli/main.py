@@ -20,6 +20,10 @@ COMMANDS = [
     "predict",
     "evaluate",
     "generate",
+    "inspect",
+    "explain",
+    "convert",
+    "watch",
 ]
 
 

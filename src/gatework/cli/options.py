@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from gatework.data.source import Source
-    from gatework.data.pairs import DataFile
     from gatework.graph.trace import Cell
 
 
@@ -40,13 +39,6 @@ def source(arguments: argparse.Namespace) -> "Source":
     from gatework.data.source import Source
 
     return Source(arguments.data, arguments.encoding, arguments.sheet)
-
-
-def data_file(arguments: argparse.Namespace) -> "DataFile":
-    """DATA, with the arguments that `add_file_arguments` added."""
-    from gatework.data.pairs import DataFile
-
-    return DataFile(arguments.data, arguments.sheet, arguments.encoding)
 
 
 def output_path(text: str) -> Path:
@@ -76,15 +68,16 @@ def write_result(text: str, path: Path | None) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
+def defused(value: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    is_formula = isinstance(value, str) and re.match(r"[=@\t\r]|[+-](?![\d.,]*$)", value)
+    return f"'{value}" if is_formula else value
+
+
 def csv_text(table: "pd.DataFrame") -> str:
-    """The table as CSV. Text that a spreadsheet would run as a formula gets an apostrophe in front."""
-
-    def defuse(value: Any) -> Any:
-        is_formula = isinstance(value, str) and re.match(r"[=@\t\r]|[+-](?![\d.,]*$)", value)
-        return f"'{value}" if is_formula else value
-
-    table = table.apply(lambda column: column.map(defuse) if column.dtype.kind == "O" else column)
-    return table.rename(columns=defuse).to_csv(index=False, lineterminator="\n")
+    """The table as CSV, with its text defused."""
+    table = table.apply(lambda column: column.map(defused) if column.dtype.kind == "O" else column)
+    return table.rename(columns=defused).to_csv(index=False, lineterminator="\n")
 
 
 def load_cell(text: str) -> "Cell | str":
