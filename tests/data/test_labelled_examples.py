@@ -92,6 +92,18 @@ def test_rows_without_a_label_are_left_out_with_a_note(read):
     assert "Left out 1 example without a label, the first in row 3." in examples.notes
 
 
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        (["good", "Good ", "good", "GOOD.", "none"], ["good"] * 4 + ["none"]),
+        (["a", "A", "Aa", "AA", "a"], ["a", "A", "Aa", "AA", "a"]),
+        (["1", "n/a", "0", "1.0", "#N/A"], ["1", "0", "1"]),
+    ],
+)
+def test_spellings_of_a_label_are_one_class(read, written, meant):
+    assert read("a.csv", csv({"text": TEXTS, "label": written})).labels == meant
+
+
 def test_two_likely_label_columns_need_the_flag(read):
     text = csv({"text": TEXTS, "stars": [1, 2, 1, 2, 1], "mood": LABELS})
     with pytest.raises(ValueError, match=r"'stars', 'mood'. Name it with --label"):
@@ -130,6 +142,10 @@ def test_a_long_table_is_grouped_by_id_and_ordered_by_time(read):
 def test_a_long_table_that_contradicts_itself_is_refused(read, old, new, cause):
     with pytest.raises(ValueError, match=cause):
         read("a.csv", LONG.replace(old, new))
+
+
+def test_a_channel_may_have_spaces_between_its_thousands(read):
+    assert_series(read("a.csv", "id;x;label\na;1\u202f200,5;u\na;2\u00a0000;u\n"), [[[1200.5], [2000]]])
 
 
 def test_shuffling_a_long_table_changes_no_series():

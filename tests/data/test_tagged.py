@@ -45,6 +45,9 @@ def read(tmp_path):
         ("a.conll", "-DOCSTART- -X- O\n\n" + lines("{token}  X {tag} ")),
         ("a.csv", FRAME.to_csv(index=False)),
         ("a.csv", FRAME.to_csv()),
+        ("a.csv", FRAME.set_axis(["sent_id", "mot", "label"], axis="columns").to_csv(index=False)),
+        ("a.tsv", lines("{token}\t{tag}\t")),
+        ("a.tsv", lines('"{token}"\t"{tag}"').replace('"""', '""""')),
         ("a.csv", "My corpus\n\n" + FRAME.to_csv(index=False, sep=";")),
         ("a.csv", FRAME.assign(**{"Sentence #": ["s1", "", "", "", "s2", "", ""]}).to_csv(index=False)),
         ("a.csv", "token,tag\n" + lines("{token},{tag}").replace('"', '""""')),
@@ -123,3 +126,11 @@ def test_a_treebank_reads_as_the_conllu_package_reads_it(real_data):
     tagged = to_tagged(path)
     assert tagged.sentences == [[word["form"] for word in each] for each in words]
     assert tagged.tags == [[word["upos"] for word in each] for each in words]
+
+
+def test_tags_before_their_tokens_need_the_flag(read):
+    text = "".join(f"{'NV'[number % 2]}\tword{number}\n" for number in range(9))
+    with pytest.raises(ValueError, match="--column"):
+        read("a.tsv", text)
+    for known in (None, ["N", "V"]):
+        assert read("a.tsv", text, column=1, known=known).sentences == [[f"word{number}" for number in range(9)]]

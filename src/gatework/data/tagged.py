@@ -96,7 +96,7 @@ def _from_lists(data: Any, tags: Any, needs_tags: bool) -> Tagged:
 def _from_file(path: Source, column: str | None, known: Collection[str] | None) -> Tagged:
     if path.is_table:
         table = path.table(footer=False)
-        if not _TOKEN_NAMES & set(map(fold, table.columns)):
+        if not _is_header(table.columns, column):
             table = path.table(header=False, footer=False)
         return _from_columns(table, column, known is None)
     lines = path.text().split("\n")
@@ -110,7 +110,7 @@ def _from_file(path: Source, column: str | None, known: Collection[str] | None) 
     if known is not None and not tabs and _is_prose(filled, known):
         sentences = [split(line, "word") for line in filled]
         return Tagged(sentences, [[""] * len(sentence) for sentence in sentences], ["Read each line as a sentence."])
-    return _from_columns(_grid(path, lines, "\t" if tabs else None, known is None), column, known is None)
+    return _from_columns(_grid(path, lines, "\t" if tabs else None, known is None, column), column, known is None)
 
 
 def _from_conllu(path: Source, lines: list[str], column: str) -> Tagged:
@@ -148,7 +148,7 @@ def _is_prose(lines: list[str], known: Collection[str]) -> bool:
     )
 
 
-def _grid(path: Source, lines: list[str], separator: str | None, even: bool) -> pd.DataFrame:
+def _grid(path: Source, lines: list[str], separator: str | None, even: bool, column: str | None) -> pd.DataFrame:
     """The lines as a table, indexed by their numbers. There is no quoting: a quotation mark is a token."""
     rows = {n: line.split(separator) for n, line in enumerate(lines, 1) if line.strip() and not _COMMENT.match(line)}
     width = Counter(map(len, rows.values())).most_common(1)[0][0]
@@ -160,43 +160,57 @@ def _grid(path: Source, lines: list[str], separator: str | None, even: bool) -> 
                 "Give each token a line, with its tag after a tab, and put an empty line between sentences."
             )
     cells = [(row + [""] * width)[:width] for row in rows.values()]
+    if all(len(cell) > 1 and cell[0] == cell[-1] == '"' for row in cells for cell in row):
+        cells = [[cell[1:-1].replace('""', '"') for cell in row] for row in cells]
     table = pd.DataFrame(cells, list(rows), [f"column {position + 1}" for position in range(width)])
-    names = set(map(fold, cells[0]))
-    if names & _TOKEN_NAMES and (width == 1 or names & _TAG_NAMES or not table.iloc[1:, -1].eq(cells[0][-1]).any()):
-        return table.iloc[1:].set_axis(cells[0], axis="columns") if len(table) > 1 else table
+    # A sentence may well start with "Word" or "Form".
+    is_data = table.iloc[1:, -1].eq(cells[0][-1]).any() if width > 1 else cells[0] != ["token"]
+    if len(table) > 1 and not is_data and _is_header(cells[0], column):
+        return table.iloc[1:].set_axis(cells[0], axis="columns")
     return table
 
 
-def _from_columns(table: pd.DataFrame, column: str | None, needs_tags: bool) -> Tagged:
-    names = [str(name) for name in table.columns]
-    cells = [as_text(table.iloc[:, position]) for position in range(len(names))]
-    counted = len(cells) > 1 and cells[0].str.fullmatch("[0-9]+").all()
-    token = next((j for j, name in enumerate(names) if fold(name) in _TOKEN_NAMES), int(counted))
-    sentence = next((j for j, name in enumerate(names) if words(name) & {"sentence", "sent"}), None)
-    others = [j for j in range(len(names)) if j not in (token, sentence) and not (counted and j == 0)]
-    notes, tags = list(table.attrs.get("notes", [])), [""] * len(table)
-    tag = None
-    if needs_tags:
-        if column is not None:
-            positions = {str(j + 1): j for j in range(len(names))}
-            others = [positions[column] if column in positions else names.index(str(find_column(table, column)))]
-        if not others:
-            raise ValueError("There is no column of tags. Give each token a line, with its tag after a tab.")
-        tag = next((j for j in others if fold(names[j]) in _TAG_NAMES), others[-1])
-        notes.append(f"The tokens are in {quote(names[token])} and the tags in {quote(names[tag])}.")
-        tags = cells[tag].tolist()
-    if isinstance(table.iloc[0, token], list | np.ndarray):  # a sentence a row, as Parquet can hold them
-        return replace(
-            _from_lists(table.iloc[:, token], None if tag is None else table.iloc[:, tag], needs_tags), notes=notes
-        )
+def _is_header(row: Iterable[object], column: str | None) -> bool:
+    named = set() if column is None or column.isdigit() else {fold(column)}
+    return bool(set(map(fold, row)) & (_TOKEN_NAMES | _TAG_NAMES | named))
 
-    if sentence is None and counted and token == 1 and (cells[0] != cells[0].shift()).mean() < 0.5:
+
+def _from_columns(table: pd.DataFrame, column: str | None, needs_tags: bool) -> Tagged:
+    names, notes = [str(name) for name in table.columns], list(table.attrs.get("notes", []))
+    cells = [as_text(table.iloc[:, position]) for position in range(len(names))]
+    sentence = next((j for j, name in enumerate(names) if words(name) & {"sentence", "sent"}), None)
+    counted = len(cells) > 1 and cells[0].str.fullmatch("[0-9]+").all()
+    free = [j for j, each in enumerate(cells) if j != sentence and not (counted and j == 0) and (each != "").any()]
+    tag = next((j for j in free if fold(names[j]) in _TAG_NAMES), None)
+    if column is not None and (needs_tags or (column.isdigit() and len(free) > 1)):
+        positions = {str(j + 1): j for j in range(len(names))}
+        tag = positions[column] if column in positions else names.index(str(find_column(table, column)))
+    if not (free := [j for j in free if j != tag]):
+        raise ValueError(f"There is no column of tokens among {listing(names)}. Give each token a row.")
+    token = next((j for j in free if fold(names[j]) in _TOKEN_NAMES), free[0])
+
+    if not needs_tags:
+        tag = None
+    elif tag is None:
+        tag = next((j for j in reversed(free) if j != token), None)
+        if tag is None:
+            raise ValueError("There is no column of tags. Give each token a line, with its tag after a tab.")
+        if cells[tag].nunique() > 2 * cells[token].nunique():
+            raise ValueError(f"{quote(names[tag])} has too many values to be the tags. Name or number their --column.")
+    if tag is not None:
+        notes.append(f"The tokens are in {quote(names[token])} and the tags in {quote(names[tag])}.")
+    if isinstance(table.iloc[0, token], list | np.ndarray):  # a sentence a row, as Parquet can hold them
+        lists = _from_lists(table.iloc[:, token], None if tag is None else table.iloc[:, tag], needs_tags)
+        return replace(lists, notes=notes)
+
+    if sentence is None and counted and (cells[0] != cells[0].shift()).mean() < 0.5:
         sentence = 0  # it numbers the sentences, not the tokens
     if sentence is None:
         starts = np.diff(table.index, prepend=-1) > 1  # after an empty row
     else:
         numbers = cells[sentence].where(cells[sentence] != "").ffill().fillna("")  # often given on the first row only
         starts = np.diff(pd.factorize(numbers)[0], prepend=-1) != 0
+    tags = [""] * len(table) if tag is None else cells[tag].tolist()
     return Tagged(_cut(cells[token].tolist(), starts), _cut(tags, starts), notes)
 
 

@@ -7,6 +7,8 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
+from gatework.data.columns import fold
+
 Label = str | int | float
 
 
@@ -43,6 +45,12 @@ class Examples:
     @property
     def are_texts(self) -> bool:
         return isinstance(self.inputs[0], str)
+
+
+def gist(label: object) -> str:
+    """What spellings of one label share. Only in codes such as "a" and "Aa" does the letter case carry meaning."""
+    text = spelling(label)
+    return fold(text).removesuffix(".") if len(text) > 2 else text
 
 
 def spelling(label: object) -> str:

@@ -17,7 +17,8 @@ _LABEL_WORDS = {"label", "labels", "class", "target", "category", "sentiment"}
 _TEXT_WORDS = {"text", "sentence", "review", "message", "comment", "document", "content"}
 _ID_WORDS = {"id", "series", "sequence", "seq", "case", "instance", "sample", "recording", "trial"}
 _STEP_WORDS = {"time", "step", "timestep", "frame", "reading", "row"}
-_NUMBER = r"[^\w\s]{0,2} ?\d[\d.,' ]*(?:[eE][-+]?\d+)?(?: ?[^\s\d]{1,3})?"
+_SPACES = " \u00a0\u202f"
+_NUMBER = rf"[^\w\s]{{0,2}} ?\d[\d.,'’{_SPACES}]*(?:[eE][-+]?\d+)?(?: ?[^\s\d]{{1,3}})?"
 _UNNAMED = re.compile(r"column \d+|Unnamed: \d+")
 _FEWEST_STEPS = 8  # of a series that lies along a row
 
@@ -99,7 +100,8 @@ def _text(table: pd.DataFrame, roles: Roles, free: list[str], labelled: bool) ->
                 "Name the column with --text or --id."
             )
         named = [name for name in texts if fold(name) in _TEXT_WORDS]
-        text = max(named or texts, key=lambda name: as_text(table[name]).drop_duplicates().str.len().sum())
+        sizes = {name: as_text(table[name]).drop_duplicates().str.len().sum() for name in named or texts}
+        text = max(sizes, key=sizes.__getitem__)
     others = [name for name in free if name != text]
     repeating = [name for name in others if 2 * table[name].nunique() <= len(table)]
     return replace(roles, text=text, label=_only_label(roles, repeating or others, labelled))

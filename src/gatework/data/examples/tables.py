@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from gatework.data.columns import Column, Floats, Integers, as_text, count, first, listing, quote
+from gatework.data.columns import Column, Floats, Integers, as_text, count, first, is_missing, listing, quote
 from gatework.data.dates import NO_TIME
-from gatework.data.examples.model import Examples, Roles, spelling
+from gatework.data.examples.model import Examples, Roles, gist, spelling
 from gatework.data.examples.roles import is_unnamed, resolve
 from gatework.data.layout import Layout
 from gatework.data.numbers import to_numbers
@@ -23,7 +23,7 @@ def from_table(table: pd.DataFrame, given: Roles, labelled: bool) -> Examples:
     if roles.form == "long":
         inputs, keys, labels = _long(table, roles, labelled, notes)
     else:
-        labels = _labels(table[roles.label]) if labelled else None
+        labels = _labels(table[roles.label], roles, notes) if labelled else None
         if roles.text is not None:
             notes.append(f"The text is in {quote(roles.text)}.")
             inputs, keys = as_text(table[roles.text]).tolist(), table[[roles.text]].set_axis(["text"], axis="columns")
@@ -35,7 +35,7 @@ def from_table(table: pd.DataFrame, given: Roles, labelled: bool) -> Examples:
 
     notes.append(f"The label is in {quote(roles.label)}.")
     if (unlabelled := (labels == "").to_numpy(bool)).any():
-        row = labels.index[unlabelled.argmax()]
+        row = labels.index[int(unlabelled.argmax())]
         notes.append(f"Left out {count(unlabelled.sum(), 'example')} without a label, the first in row {row}.")
     if is_unnamed(roles.text) and given.text is None and given.label is None:
         roles = replace(roles, text=None, label=None)  # the next file may have them the other way round
@@ -43,12 +43,20 @@ def from_table(table: pd.DataFrame, given: Roles, labelled: bool) -> Examples:
     return Examples([inputs[i] for i in kept], labels.iloc[kept].tolist(), roles, None, notes)
 
 
-def _labels(column: Column) -> Column:
+def _labels(column: Column, roles: Roles, notes: list[str]) -> Column:
     """Numbers in a DataFrame stay numbers. Empty where there is no label."""
     if column.dtype.kind in "biu":
         return column.astype(object).fillna("")
     text = as_text(column)
-    return text.map({cell: spelling(cell) for cell in text.unique()})
+    # Among words, "none" or "NA" may well be a class.
+    is_marked = is_missing(text, roles.missing)
+    is_numeric = (~is_marked).any() and text[~is_marked].str.fullmatch("[-+]?[0-9.,]+").all()
+    text = text.mask(is_marked if is_numeric else text.isin(list(map(str, roles.missing))), "")
+    usual: dict[str, str] = {}
+    labels = {cell: usual.setdefault(gist(cell), spelling(cell)) for cell in text.value_counts().index}
+    if respelt := [cell for cell, label in labels.items() if label != spelling(cell)]:
+        notes.append(f"Read {listing(respelt, 5)} as {listing([labels[cell] for cell in respelt], 5)}.")
+    return text.map(labels)
 
 
 def _values(table: pd.DataFrame, roles: Roles, notes: list[str]) -> Floats:
@@ -66,7 +74,7 @@ def _long(
     for column in ids:
         if (empty := (column == "").to_numpy(bool)).any():
             raise ValueError(
-                f"Row {column.index[empty.argmax()]} has no {quote(column.name)}. Fill it in or delete it."
+                f"Row {column.index[int(empty.argmax())]} has no {quote(column.name)}. Fill it in or delete it."
             )
     series = pd.MultiIndex.from_arrays(ids).factorize()[0]
     order = _in_time(table, roles, series)
@@ -80,12 +88,12 @@ def _long(
     if not labelled:
         return inputs, keys, None
 
-    labels = _labels(table[roles.label])
+    labels = _labels(table[roles.label], roles, notes)
     known = labels.where(labels != "").groupby(series).transform("first").fillna("")
     if (differs := ((labels != known) & (labels != "")).to_numpy(bool)).any():
         raise ValueError(
-            f"A series has one label, but {quote(roles.label)} changes within one, to {first(labels, differs)}. "
-            "Name each column that tells the series apart with --id, and the label's with --label."
+            f"A series has one label, but {quote(roles.label)} changes within one, from {quote(known[differs].iloc[0])} "
+            f"to {first(labels, differs)}. Mend it, or name each column that tells series apart with --id."
         )
     return inputs, keys, known.iloc[order[starts]]
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gatework.data.columns import Floats, Integers, count, fold, listing
-from gatework.data.examples.model import Examples, Roles, spelling
+from gatework.data.examples.model import Examples, Roles, gist, spelling
 from gatework.data.examples.reading import read_examples
 from gatework.data.ragged import Ragged
 from gatework.data.text import check_unit
@@ -76,7 +76,7 @@ class Classifier(Job[ClassifyNetwork]):
 
     def predict(self, data: Any) -> NDArray[Any]:
         """Each example's likeliest label. The series of a long table come in the order in which they first appear."""
-        return self.classes_[self._probabilities(self._read(data)).argmax(axis=1)]
+        return self.classes_.take(self.predict_proba(data).argmax(axis=1))
 
     def predict_proba(self, data: Any) -> Floats:
         """[examples, classes], in the order of `classes_`."""
@@ -88,8 +88,11 @@ class Classifier(Job[ClassifyNetwork]):
         `balanced_accuracy` is the mean over the classes that are present. A label that training lacked counts as wrong.
         """
         examples = self._read(data, labels, labelled=True)
-        truth = np.array([spelling(label) for label in examples.labels or []])
         classes = np.array([spelling(label) for label in self.classes_])
+        respelt = {gist(name): name for name in classes} | {name: name for name in classes}
+        truth = np.array(
+            [respelt.get(each) or respelt.get(gist(each), each) for each in map(spelling, examples.labels or [])]
+        )
         if (is_new := ~np.isin(truth, classes)).any():
             new = listing(np.unique(truth[is_new]).tolist(), 5)
             if is_new.all():

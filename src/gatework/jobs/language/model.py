@@ -78,7 +78,8 @@ class LanguageModel(Job[Sequential]):
         lines = _read(data).removesuffix("\n").split("\n") if isinstance(data, str | os.PathLike) else list(data)
         if not lines or not all(isinstance(line, str) for line in lines):
             raise ValueError("predict takes a path, a text, or a list of one or more texts.")
-        encoded = Ragged([self._encode(line) for line in lines])
+        vocabulary = self._vocabulary
+        encoded = Ragged([self._encode(line, vocabulary) for line in lines])
         losses, likeliest, chances = np.zeros(len(lines)), np.zeros(len(lines), np.int64), np.zeros(len(lines))
         for rows in by_length(encoded.lengths, np.arange(len(lines))):
             for part in np.array_split(rows, math.ceil(len(rows) / 256)):
@@ -87,7 +88,7 @@ class LanguageModel(Job[Sequential]):
                 likeliest[part], chances[part] = best.indices.numpy() + 1, best.values.exp().numpy()
         tokens = encoded.lengths - 1
         mean = np.where(tokens > 0, losses / tokens.clip(1), np.nan)
-        following = self._vocabulary.decode(likeliest)
+        following = vocabulary.decode(likeliest)
         return pd.DataFrame({"text": lines, "tokens": tokens, "loss": mean, "next": following, "probability": chances})
 
     def evaluate(self, data: Text) -> dict[str, float]:
@@ -148,14 +149,11 @@ class LanguageModel(Job[Sequential]):
 
     @property
     def _vocabulary(self) -> Vocabulary:
-        self._require_trained()
-        if getattr(self, "_numbered", (None,))[0] is not self.facts:
-            self._numbered = self.facts, Vocabulary(self.facts["symbols"])
-        return self._numbered[1]
+        return Vocabulary(self.symbols)
 
-    def _encode(self, text: str) -> Integers:
+    def _encode(self, text: str, vocabulary: Vocabulary | None = None) -> Integers:
         """A text starts as a line does, so a line end goes in front."""
-        return self._vocabulary.encode(split(f"\n{text}", self.unit))
+        return (vocabulary or self._vocabulary).encode(split(f"\n{text}", self.unit))
 
     def _log_frequencies(self) -> Any:
         counts = np.array(self.facts["counts"], np.float64) + 1
@@ -189,9 +187,7 @@ class LanguageModel(Job[Sequential]):
 
         def validate() -> float:
             stretches, length = text.held.shape
-            return float(score(self.network, text.held, np.full(stretches, length))[0].sum()) / (
-                stretches * (length - 1)
-            )
+            return float(score(self.network, text.held, np.full(stretches, length))[0].mean() / (length - 1))
 
         size, usual = len(text.training), 1_500_000 if self.unit == "word" else 3_000_000
         steps = self.steps or max(200, min(30 * size, max(usual, 2 * size), 8 * usual) // (LANES * CHUNK))

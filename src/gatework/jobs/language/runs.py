@@ -81,4 +81,4 @@ class Lanes(nn.Module):
         if len(state):
             recurrent: Any = self.network[2]
             carried = state[None, :, 1:].to(next(self.parameters()))
-            self._states = tuple(part.contiguous() for part in carried.split(list(recurrent._state_widths), 2))
+            self._states = tuple(part.contiguous() for part in torch.split(carried, list(recurrent._state_widths), 2))

@@ -119,7 +119,8 @@ class Tagger(Job[TagNetwork]):
         return Corpus(sentences, self.facts["words"], self.facts["characters"])
 
     def _predict(self, tagged: Tagged) -> list[list[str]]:
-        names, rows, best = self.facts["tags"], np.arange(len(tagged.sentences)), {}
+        names, rows = self.facts["tags"], np.arange(len(tagged.sentences))
+        best: dict[int, list[int]] = {}
         for batch, logits in self._logits(self._corpus(tagged.sentences), rows):
             if not logits.isfinite().all():
                 raise ValueError("The network overflows on these sentences. Train a cell with bounded states.")
