@@ -92,11 +92,12 @@ class Arguments:
         self.packed = self.call.workspace + self.header.packed_start + direction * self.layout.packed_size
         self._direction = direction
 
-    def private_gradient(self, team: Value, name: str) -> Pointer:
-        """Where a team other than the first sums its own gradient."""
+    def gradient(self, team: Value, name: str) -> Pointer:
+        """Where a team sums a gradient: the first in the caller's array, and each other in one of its own."""
         index = self._direction * (self.header.teams - 1) + team - 1
         offset = self.header.gradients_start + index * self.layout.gradients_size + self.layout.gradient_starts[name]
-        return self.call.workspace + offset  # type: ignore[no-any-return]
+        callers, own = self.gradients[name], self.call.workspace + offset
+        return callers.like(team.code.assign(f"select {team.equals(0)}, {callers}, {own}"))
 
     def _integer(self) -> Value:
         self._next += 1

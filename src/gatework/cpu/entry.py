@@ -1,11 +1,11 @@
 """A whole call, as each thread runs it: pack the weights, take rows through time, and add up the teams' gradients."""
 
-from collections.abc import Iterator
 
 from gatework.cpu.arguments import PACK, Arguments
-from gatework.cpu.ir import Function, Int, Module, Pointer, Value, Variable, share
+from gatework.cpu.ir import Function, Module, Pointer, Value, share
 from gatework.cpu.layout import Layout
 from gatework.cpu.packing import pack_block
+from gatework.cpu.products import add, clear
 from gatework.cpu.target import Target
 from gatework.cpu.team import Team, denormals_flushed
 from gatework.cpu.time_loop import block_start, run_team
@@ -41,12 +41,10 @@ def run_pass(code: Function, layout: Layout, words: Pointer, thread: Value, thre
             arguments.select(direction)
             with code.when(header.weights.equals(PACK)):
                 _pack(code, arguments, everyone)
-            with code.when(arguments.call.accumulate.equals(0)):
+            with code.loop(arguments.call.accumulate, header.teams) as team:
                 for name, size in layout.gradient_sizes.items():
-                    code.invoke(_clear, (), *share(size, thread, threads), arguments.gradients[name])
-        if layout.gradient_sizes:
-            private = header.directions * (header.teams - 1) * layout.gradients_size
-            code.invoke(_clear, (), *share(private, thread, threads), workspace + header.gradients_start)
+                    if name not in layout.overwritten:
+                        code.invoke(clear, (), *share(size, thread, threads), arguments.gradient(team, name))
         everyone.wait()
 
     # OpenMP may grant fewer threads than were planned. Each is then a team, and takes several teams' work in turn.
@@ -65,8 +63,8 @@ def run_pass(code: Function, layout: Layout, words: Pointer, thread: Value, thre
                 arguments.select(direction)
                 with code.loop(1, header.teams) as team:
                     for name, size in layout.gradient_sizes.items():
-                        pointers = arguments.gradients[name], arguments.private_gradient(team, name)
-                        code.invoke(_add, (), *share(size, thread, threads), *pointers)
+                        pointers = arguments.gradients[name], arguments.gradient(team, name)
+                        code.invoke(add, (), *share(size, thread, threads), *pointers)
 
 
 def _pack(code: Function, arguments: Arguments, everyone: Team) -> None:
@@ -81,21 +79,3 @@ def _pack(code: Function, arguments: Arguments, everyone: Team) -> None:
                 pointers = matrix.start, arguments.packed + layout.packed_starts[group]
                 code.invoke(pack_block, constants, everyone.member, everyone.members, vector, *pointers)
             vector += -(-result.width // code.lanes)
-
-
-def _spans(code: Function, start: Value, stop: Value) -> Iterator[tuple[Int, int]]:
-    index = Variable(code, start)
-    for count in (code.lanes, 1):
-        with code.repeat_while(lambda: index.value + count <= stop):  # noqa: B023
-            yield index.value, count
-            index.value += count
-
-
-def _clear(code: Function, start: Value, stop: Value, values: Pointer) -> None:
-    for index, count in _spans(code, start, stop):
-        (values + index).store(code.filled(0, count))
-
-
-def _add(code: Function, start: Value, stop: Value, totals: Pointer, values: Pointer) -> None:
-    for index, count in _spans(code, start, stop):
-        (totals + index).store((totals + index).load(count) + (values + index).load(count))

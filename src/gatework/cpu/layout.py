@@ -9,6 +9,7 @@ Columns start on whole vectors, so kernels move whole vectors there and ignore w
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, combinations
 from typing import Any
@@ -24,7 +25,7 @@ LINE = 64  # bytes
 TABLE_COLUMNS = 4  # of a team's row table, in words; see `time_loop`
 
 # A narrower input is not worth a second trip through the results.
-_HOIST_FROM = 32
+_HOIST_FROM = 64
 
 
 class Layout:
@@ -58,8 +59,10 @@ class Layout:
         self.packed_starts = dict(zip(self.packings, starts, strict=True))
         stepwise = [group for stage in self.schedule.phases[DURING] for group in stage.products]
         self.longest_product = max(stepwise, key=lambda group: self.packings[group].size, default=None)
-        self.can_skip_packing = not any(
-            block.transposed for group in self.products for result in group.results for block in result.attribute
+        self.can_skip_packing = all(
+            len({block.transposed for block in result.attribute}) == 1
+            for group in self.products
+            for result in group.results
         )
 
         shapes = program.parameters if program.gives_gradients else {}
@@ -68,6 +71,11 @@ class Layout:
             (round_up(n, self.line) for n in self.gradient_sizes.values()), initial=0
         )
         self.gradient_starts = dict(zip(self.gradient_sizes, starts, strict=True))
+        # Where blocks cover a matrix exactly once, its gradient needs no clearing: the first sums overwrite it.
+        areas = Counter[str]()
+        for block, left, right in program.outers:
+            areas[block.parameter] += left.width * right.width
+        self.overwritten = {n for n, size in self.gradient_sizes.items() if areas[n] == size and not self.overlaps(n)}
 
     def padded(self, width: int) -> int:
         """The lanes that loops use for `width` units: whole vectors, or for less than one, a power of two."""

@@ -11,6 +11,7 @@ from gatework.cpu.target import Target
 
 # The emitters unroll and vectorise for themselves, so a few cheap passes do; the full pipeline only takes longer.
 _PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate", "simplify_cfg")
+_EFFORT = 1  # of the code generator
 
 _lock = threading.RLock()  # LLVM's global context is not safe to share
 
@@ -27,7 +28,7 @@ def _initialize() -> None:
 def _machine(target: Target) -> llvm.TargetMachine:
     _initialize()
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+        target.cpu, target.features, opt=_EFFORT, reloc="pic", codemodel="small"
     )
 
 
@@ -47,7 +48,7 @@ class Library:
     """A module's machine code, loaded into this process for as long as this object lives."""
 
     def __init__(self, ir: str, target: Target) -> None:
-        key = repr((target, llvm.llvm_version_info, _PASSES)) + ir
+        key = repr((target, llvm.llvm_version_info, _PASSES, _EFFORT)) + ir
         code = disk_cache.read(key)
         if code is None:
             code = object_code(ir, target)

@@ -12,14 +12,16 @@ class _Format(NamedTuple):
     integer: str
     fraction_bits: int
     exponent_bias: int
-    exponential: Sequence[float]  # e^r - 1 = Σ c[k] r^(k+1), for |r| ≤ ln(2)/2
+    cotangent: Sequence[float]  # r coth(r/2) = Σ c[k] r^2k, for |r| ≤ ln(2)/2
     logarithm_terms: int
 
 
 _FORMATS = {
-    # A minimax fit of the relative error of e^r - 1.
-    "float": _Format("i32", 23, 127, (1.0, 0.49999997, 0.16666543, 0.041667201, 0.0083665801, 0.001388251), 7),
-    "double": _Format("i64", 52, 1023, [1 / math.factorial(k) for k in range(1, 14)], 17),
+    # The Taylor series, 2 B(2k) / (2k)! in Bernoulli numbers. The last float term stands in for those after it too.
+    "float": _Format("i32", 23, 127, (2, 1 / 6, -2.7708e-3), 7),
+    "double": _Format(
+        "i64", 52, 1023, (2, 1 / 6, -1 / 360, 1 / 15120, -1 / 604800, 1 / 23950080, -691 / 653837184000), 17
+    ),
 }
 _LN2 = math.log(2)
 _LN2_HIGH = 0.693359375  # so few bits that its product with any exponent is exact
@@ -34,7 +36,10 @@ def _polynomial(v: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _exponential(v: Value, rate: float, shift: int = 0) -> tuple[Value, Value, Value]:
-    """(s, r, q) with exp(rate * v) = s * 2^shift * (1 + r*q). The caller keeps s, a power of two, in range."""
+    """(s, r, e) with exp(rate * v) = s * 2^shift * (e + r) / (e - r). The caller keeps s, a power of two, in range.
+
+    Sigmoid and tanh divide anyway, and a ratio needs half the terms of a polynomial.
+    """
     form = _FORMATS[v.element]
     rounder = 1.5 * 2**form.fraction_bits + form.exponent_bias - shift  # adding it leaves s's exponent in the low bits
     shifted = v.fma(rate / _LN2, rounder)
@@ -44,25 +49,27 @@ def _exponential(v: Value, rate: float, shift: int = 0) -> tuple[Value, Value, V
     else:
         r = n.fma(-_LN2_LOW / rate, n.fma(-_LN2_HIGH / rate, v))
     s = (shifted.cast("bitcast", form.integer) << form.fraction_bits).cast("bitcast", v.element)
-    return s, r, _polynomial(r, [c * rate ** (k + 1) for k, c in enumerate(form.exponential)])
+    return s, r, _polynomial(r * r, [c * rate ** (2 * k - 1) for k, c in enumerate(form.cotangent)])
 
 
 def exp(v: Value) -> Value:
     bias = _FORMATS[v.element].exponent_bias
-    s, r, q = _exponential(v.at_least((1 - bias) * _LN2).at_most((bias + 1.25) * _LN2), 1, shift=1)
-    return r.fma(q, 1) * 2 * s
+    s, r, e = _exponential(v.at_least((1 - bias) * _LN2).at_most((bias + 1.25) * _LN2), 1, shift=1)
+    return (e + r) / (e - r) * 2 * s
 
 
 def sigmoid(v: Value) -> Value:
     bias = _FORMATS[v.element].exponent_bias
-    s, r, q = _exponential(v.at_least(-bias * _LN2).at_most(40), -1)
-    return 1 / s.fma(r.fma(q, 1), 1)
+    s, r, e = _exponential(v.at_least(-bias * _LN2).at_most(40), -1)
+    below = e - r
+    return below / s.fma(e + r, below)
 
 
 def tanh(v: Value) -> Value:
-    s, r, q = _exponential(v.at_least(-20).at_most(20), 2)
-    grown = (s * r).fma(q, s - 1)  # e^2v - 1, which keeps its relative accuracy near 0
-    return grown / (grown + 2)
+    s, r, e = _exponential(v.at_least(-20).at_most(20), 2)
+    above = e + r
+    difference = (s - 1).fma(above, r + r)  # s * above - below, in a form that keeps its relative accuracy near 0
+    return difference / s.fma(above, e - r)
 
 
 def _log_ratio(s: Value) -> Value:

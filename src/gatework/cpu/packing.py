@@ -7,7 +7,7 @@ few rows that would cost more than the product, and `multiply_unpacked` reads th
 from collections.abc import Sequence
 
 from gatework.cpu.ir import Function, Matrix, Pointer, Value, Variable, share
-from gatework.cpu.products import Packing
+from gatework.cpu.products import Packing, Sums, Tile
 
 
 def pack_block(
@@ -96,6 +96,38 @@ def multiply_unpacked(
                     place = Matrix(result, result_stride).at(row + offset, unit)
                     value = totals.shuffle(range(offset * units, (offset + 1) * units))
                     place.store(value + place.load(units) if accumulate else value)
+
+
+def multiply_unpacked_transposed(
+    code: Function,
+    width: int,
+    terms: tuple[tuple[int, int, int], ...],
+    result_stride: int,
+    accumulate: bool,
+    rows: Value,
+    member: Value,
+    members: Value,
+    result: Pointer,
+    *pointers: Pointer,
+) -> None:
+    """The same for blocks that are [depth, width]: a row at a time, as a sum of the block's rows."""
+    lanes = code.lanes
+    with code.loop(0, rows) as row:
+        for column, count in code.spans(width, 8 * lanes):
+            with code.when(member.equals(code.integer(column // (8 * lanes)) % members)):
+                output = Matrix(result + row * result_stride + column, result_stride)
+                sums = Sums(code, Tile(1, -(-count // lanes)), 1, output if accumulate else None)
+                for (depth, stride, block_stride), operand, block in zip(
+                    terms, pointers[::2], pointers[1::2], strict=True
+                ):
+                    with code.loop(0, depth) as unit:
+                        scalars, line = (
+                            Matrix(operand + row * stride + unit, 0),
+                            Matrix(block + column, block_stride).at(unit),
+                        )
+                        sums.add(1, scalars.at, Matrix(line, 0).at, count)
+                for _, vector, value in sums.totals():
+                    output.at(0, vector * lanes).store(value)
 
 
 def _sum_each(vectors: Sequence[Value]) -> Value:

@@ -11,8 +11,7 @@ from gatework.cpu.layout import LINE, Layout
 from gatework.graph.stages import DURING
 
 _GROUP_ROWS = 64  # more would push a step's values out of the cache
-_LEVEL_2_BYTES = 1 << 20
-_LAUNCH, _BARRIER = 8000, 500
+_LAUNCH, _BARRIER = 30_000, 1200
 _LINE_FROM_LEVEL_2, _LINE_FROM_LEVEL_3, _LINE_FROM_ANOTHER_CORE = 1.2, 2.5, 8
 _SLOW_OPERATIONS = frozenset({"sigmoid", "tanh", "softplus", "exp", "log", "sqrt", "divide", "mask"})
 
@@ -33,10 +32,17 @@ class Costs:
         lanes, during = layout.lanes, layout.schedule.phases[DURING]
         self.weight_vectors = sum(sum(packing.depths) * packing.vectors for packing in layout.packings.values())
         self.gradient_vectors = layout.gradients_size // lanes
-        self.result_units = sum(result.width for group in layout.products for result in group.results)
+        # What a row costs more on unpacked weights. A dot product ends in a sum across lanes; if the weights are
+        # transposed, each row reads them all for itself.
+        results = [result for group in layout.products for result in group.results]
+        if any(result.attribute[0].transposed for result in results):
+            self.unpacked_row = 1.5 * self.weight_vectors
+        else:
+            self.unpacked_row = 2 * sum(result.width for result in results) + self.weight_vectors / 10
         self.step_bytes = (
             sum(layout.packings[group].size for stage in during for group in stage.products) * layout.itemsize
         )
+        self.level_2_bytes = _level_2_bytes(layout)
         self.panels = max((packing.panels for packing in layout.packings.values()), default=1)
         self.barriers = sum(bool(stage.products) + bool(stage.rows) for stage in during)
         self.shared_lines = (layout.step_stride + layout.chunk_stride) / layout.line
@@ -49,8 +55,10 @@ class Costs:
     def cycles(self, steps: int, batch: int, teams: int, members: int) -> float:
         rows = -(-batch // teams)
         own_bytes = self.step_bytes / members
-        streaming = own_bytes / LINE * (_LINE_FROM_LEVEL_2 if own_bytes <= _LEVEL_2_BYTES else _LINE_FROM_LEVEL_3)
-        step = max(rows * self.products / members, streaming) + streaming / 4 + -(-rows // members) * self.loops
+        fits = own_bytes <= self.level_2_bytes
+        streaming = own_bytes / LINE * (_LINE_FROM_LEVEL_2 if fits else _LINE_FROM_LEVEL_3)
+        waiting = streaming / 4 if fits else streaming  # what prefetching does not hide
+        step = max(rows * self.products / members + waiting, streaming) + -(-rows // members) * self.loops
         if members > 1:
             step += self.barriers * _BARRIER + rows * self.shared_lines * _LINE_FROM_ANOTHER_CORE / members
         once = (4 * self.weight_vectors + 4 * teams * self.gradient_vectors) / (teams * members)
@@ -91,9 +99,7 @@ def plan(
     group_rows = -(-batch // max(groups, 1))
     chunk_rows = min(max(_chunk_rows(layout), group_rows), group_rows * max(steps, 1))
     team_size = sum(layout.team_sizes(group_rows, chunk_rows, members, lags))
-    # A dot product ends in a sum across lanes; packing costs a few shuffles a vector.
-    rows = steps * batch / teams
-    is_small = rows * (2 * costs.result_units + costs.weight_vectors / 10) < 5 * costs.weight_vectors / teams
+    is_small = steps * batch * costs.unpacked_row < 5 * costs.weight_vectors  # packing costs a few shuffles a vector
     weights = UNPACKED if is_small and layout.can_skip_packing else PACK
     packed_start = (threads + 1) * layout.line
     gradients_start = packed_start + (weights == PACK) * directions * layout.packed_size
@@ -104,11 +110,16 @@ def plan(
     return Plan(header, lags[: layout.axes], (teams_start + seats * team_size) * layout.itemsize)
 
 
+def _level_2_bytes(layout: Layout) -> int:
+    """Processors with AVX2 alone mostly have half of what those with AVX-512 or NEON have."""
+    return 1 << (19 if layout.lanes * layout.itemsize == 32 else 20)
+
+
 def _chunk_rows(layout: Layout) -> int:
     """Enough rows to be worth a trip through the weights or their gradients; few enough to stay in the cache."""
     if layout.program.outers:
         return 128
-    weights_fit = layout.packed_size * layout.itemsize <= _LEVEL_2_BYTES // 2
+    weights_fit = layout.packed_size * layout.itemsize <= _level_2_bytes(layout) // 2
     return 24 if weights_fit else 128
 
 

@@ -8,6 +8,7 @@
 Packed weights are [panel][depth][vector][lane], so a tile reads them as one stream.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from gatework.cpu.target import Target
 
 _CHAINS = 8  # multiply-adds that must be independent to hide their latency
 _UNROLL = 2
+_WIDE = 12  # the most that are worth having in a tile of few rows
+_CACHED_BYTES = 1 << 18  # larger weights leave the second cache between steps
 
 
 class Tile(NamedTuple):
@@ -64,7 +67,7 @@ class Packing(NamedTuple):
         return Matrix(start + sum(self.depths[:term]) * self.panel * self.lanes, self.panel * self.lanes)
 
 
-class _Sums:
+class Sums:
     """A tile of accumulators. Where it is too small to hide latency, `copies` of it take turns along the depth."""
 
     def __init__(self, code: Function, tile: Tile, copies: int = 1, start: Matrix | None = None) -> None:
@@ -80,17 +83,24 @@ class _Sums:
     def places(self) -> list[tuple[int, int]]:
         return [(row, vector) for row in range(self.tile.rows) for vector in range(self.tile.vectors)]
 
-    def add(self, steps: int, scalar: Callable[[int, int], Pointer], vectors: Matrix) -> None:
-        """Add `steps` outer products: of `scalar(row, step)` with row `step` of `vectors`."""
+    def add(
+        self, steps: int, scalar: Callable[[int, int], Pointer], vector: Callable[[int, int], Pointer], width: int = 0
+    ) -> None:
+        """Add `steps` outer products: of `scalar(row, step)` with `vector(step, unit)`, which may end at `width`."""
         lanes, sums = self.code.lanes, dict[Variable, Value]()
+        # The shorter side of the tile stays in registers while the longer one passes by.
+        places = self.places() if self.tile.rows >= self.tile.vectors else sorted(self.places(), key=lambda p: p[1])
         for step in range(steps):
-            copy = self.copies[step % len(self.copies)]
-            right = [vectors.at(step, vector * lanes).load(lanes) for vector in range(self.tile.vectors)]
-            for row in range(self.tile.rows):
-                left = scalar(row, step).load(1).splat(lanes)
-                for vector, weights in enumerate(right):
-                    variable = copy[row, vector]
-                    sums[variable] = left.fma(weights, sums[variable] if variable in sums else variable.value)
+            copy, left, right = self.copies[step % len(self.copies)], dict[int, Value](), dict[int, Value]()
+            for row, column in places:
+                if column not in right:
+                    right[column] = vector(step, column * lanes).load(
+                        min(lanes, width - column * lanes) if width else lanes, lanes
+                    )
+                if row not in left:
+                    left[row] = scalar(row, step).load(1).splat(lanes)
+                variable = copy[row, column]
+                sums[variable] = left[row].fma(right[column], sums[variable] if variable in sums else variable.value)
         for variable, value in sums.items():
             variable.value = value
 
@@ -137,38 +147,88 @@ def multiply(
     with code.when(tiles > 1):
         short.value, taller.value = rows // tiles, rows % tiles
     fetched = Variable(code, first * rows * shape.fetch)
-    with code.loop(first, last) as turn:
-        panel = backwards.equals(0).choose(turn, first + last - 1 - turn)
-        weights, columns = packed + panel * packing.panel_size, result + panel * (packing.panel * code.lanes)
-        vectors = (packing.vectors - panel * packing.panel).at_most(packing.panel)
-        with code.loop(0, tiles) as index:
-            row, height = (
-                index * short.value + index.at_most(taller.value),
-                short.value + (index < taller.value).choose(1, 0),
-            )
+    done, whole = Variable(code, 0), packing.vectors // packing.panel
+    with code.repeat_while(lambda: first + done.value < last):
+
+        def next_panels(count: int) -> Value:
+            return backwards.equals(0).choose(first + done.value, last - done.value - count)
+
+        def multiply_tile(tile: Tile, panel: Value, row: Int, index: Int = 0) -> None:
             inputs = [start + row * stride for start, stride in zip(operands, shape.operand_strides, strict=True)]
-            pointers = soon + fetched.value, weights, columns + row * shape.result_stride, *inputs
-            for width in sorted({packing.panel, packing.vectors % packing.panel} - {0}):
-                with code.when(vectors.equals(width)):
-                    for tall in range(most, 0, -1):
-                        with code.when(height.equals(tall)):
-                            code.invoke(_tile, (shape, Tile(tall, width)), *pointers)
-            fetched.value += height * shape.fetch
+            output = result + (panel * (packing.panel * code.lanes) + row * shape.result_stride)
+            following = backwards.equals(0).choose(panel + 1, panel - 1) * packing.panel_size + index * (
+                packing.panel_size // 4
+            )
+            code.invoke(
+                _tile,
+                (shape, tile),
+                soon + fetched.value,
+                packed + following,
+                packed + panel * packing.panel_size,
+                output,
+                *inputs,
+            )
+            fetched.value += tile.rows * shape.fetch * -(-tile.vectors // packing.panel)
+
+        before = done.value
+        for tall, count in _side_by_side(shape, code.module.target):
+            panel = next_panels(count)
+            with code.when(rows.equals(tall) & (panel >= first) & (panel + count <= last.at_most(whole))):
+                multiply_tile(Tile(tall, count * packing.panel), panel, 0)
+                done.value += count
+        with code.when(done.value.equals(before)):
+            panel = next_panels(1)
+            vectors = (packing.vectors - panel * packing.panel).at_most(packing.panel)
+            with code.loop(0, tiles) as index:
+                row = index * short.value + index.at_most(taller.value)
+                height = short.value + (index < taller.value).choose(1, 0)
+                for width in sorted({packing.panel, packing.vectors % packing.panel} - {0}):
+                    with code.when(vectors.equals(width)):
+                        for tall in range(most, 0, -1):
+                            with code.when(height.equals(tall)):
+                                multiply_tile(Tile(tall, width), panel, row, index)
+            done.value += 1
+
+
+def _side_by_side(shape: Shape, target: Target) -> Iterator[tuple[int, int]]:
+    """For each number of rows too small to fill a tile, how many panels it takes at once."""
+    whole, sums = shape.packing.vectors // shape.packing.panel, min(math.prod(largest_tile(target)), _WIDE)
+    for rows in range(1, 4) if shape.sequential and whole > 1 else ():
+        if (count := _balanced(whole, max(sums // (rows * shape.packing.panel), 1))) > 1:
+            yield rows, count
 
 
 def _tile(
-    code: Function, shape: Shape, tile: Tile, soon: Pointer, weights: Pointer, output: Pointer, *inputs: Pointer
+    code: Function,
+    shape: Shape,
+    tile: Tile,
+    soon: Pointer,
+    following: Pointer,
+    weights: Pointer,
+    output: Pointer,
+    *inputs: Pointer,
 ) -> None:
-    result, stride = Matrix(output, shape.result_stride), shape.packing.panel * code.lanes
+    packing, result = shape.packing, Matrix(output, shape.result_stride)
+    stride, panels = packing.panel * code.lanes, -(-tile.vectors // packing.panel)
     copies = -(-_CHAINS // (tile.rows * tile.vectors)) if shape.sequential else 1
-    sums = _Sums(code, tile, copies, result if shape.accumulate else None)
-    pace = -(-tile.rows * shape.fetch // sum(shape.packing.depths))  # elements fetched for each unit of depth
-    for start, row_stride, depth in zip(inputs, shape.operand_strides, shape.packing.depths, strict=True):
-        for unit, count in code.spans(depth, round_up(_UNROLL, copies)):
-            for offset in range(0, count * pace, 64 // code.module.itemsize)[:count]:
+    sums = Sums(code, tile, copies, result if shape.accumulate else None)
+    pace = -(-tile.rows * panels * shape.fetch // sum(packing.depths))  # elements fetched for each unit of depth
+
+    line = 64 // code.module.itemsize
+    is_streamed = panels == 1 and packing.size * code.module.itemsize > _CACHED_BYTES
+
+    def in_panels(start: Pointer) -> Callable[[int, int], Pointer]:
+        return lambda step, unit: start + (unit // stride * packing.panel_size + step * stride + unit % stride)
+
+    for start, row_stride, depth in zip(inputs, shape.operand_strides, packing.depths, strict=True):
+        for unit, count in code.spans(depth, round_up(2 * _UNROLL if is_streamed else _UNROLL, copies)):
+            for offset in range(0, count * pace, line)[:count]:
                 (soon + unit * pace + offset).prefetch(level=2)
-            sums.add(count, Matrix(start + unit, row_stride).at, Matrix(weights + unit * stride, stride))
+            for offset in range(0, count * stride // 4, line) if is_streamed else ():
+                (following + unit * (stride // 4) + offset).prefetch(level=2)
+            sums.add(count, Matrix(start + unit, row_stride).at, in_panels(weights + unit * stride))
         weights, soon = weights + depth * stride, soon + depth * pace
+        following += depth * (stride // 4)
     for row, vector, value in sums.totals():
         result.at(row, vector * code.lanes).store(value)
 
@@ -178,6 +238,7 @@ def add_outer(
     size: tuple[int, int],
     strides: tuple[int, int],
     depth: Value,
+    overwrite: Value,
     member: Value,
     members: Value,
     gradient: Pointer,
@@ -196,7 +257,9 @@ def add_outer(
             for rows in sorted({tall, height % tall} - {0}):
                 with code.when((height - row).at_most(tall).equals(rows)):
                     block = Matrix(gradient, gradient_stride).at(row, column)
-                    code.invoke(_outer_tile, (rows, count, strides), depth, block, left + row, right + column)
+                    code.invoke(
+                        _outer_tile, (rows, count, strides), depth, overwrite, block, left + row, right + column
+                    )
 
 
 def _outer_tile(
@@ -205,21 +268,24 @@ def _outer_tile(
     width: int,
     strides: tuple[int, int],
     depth: Value,
+    overwrite: Value,
     corner: Pointer,
     left: Pointer,
     right: Pointer,
 ) -> None:
     block, stride, lanes = Matrix(corner, strides[0]), strides[1], code.lanes
-    sums = _Sums(code, Tile(rows, -(-width // lanes)))
+    sums = Sums(code, Tile(rows, -(-width // lanes)))
     for row in range(rows):
         for column in range(0, width, 64 // code.module.itemsize):
             block.at(row, column).prefetch(write=True)
     with code.loop(0, depth) as index:
         scalars = left + index * stride
-        sums.add(1, lambda row, _: scalars + row, Matrix(right + index * stride, stride))
-    for row, vector, value in sums.totals():
-        place, count = block.at(row, vector * lanes), min(lanes, width - vector * lanes)
-        place.store(place.load(count, lanes) + value, count)
+        sums.add(1, lambda row, _: scalars + row, Matrix(right + index * stride, stride).at)
+    for is_first in (True, False):
+        with code.when(overwrite.equals(int(is_first))):
+            for row, vector, value in sums.totals():
+                place, count = block.at(row, vector * lanes), min(lanes, width - vector * lanes)
+                place.store(value if is_first else place.load(count, lanes) + value, count)
 
 
 def add_total(code: Function, width: int, stride: int, depth: Value, gradient: Pointer, values: Pointer) -> None:
@@ -231,3 +297,21 @@ def add_total(code: Function, width: int, stride: int, depth: Value, gradient: P
             sums.value += Matrix(values, stride).at(row, column).load(lanes)
         place = gradient + column
         place.store(place.load(count, lanes) + sums.value, count)
+
+
+def _spans(code: Function, start: Value, stop: Value) -> Iterator[tuple[Int, int]]:
+    index = Variable(code, start)
+    for count in (code.lanes, 1):
+        with code.repeat_while(lambda: index.value + count <= stop):  # noqa: B023
+            yield index.value, count
+            index.value += count
+
+
+def clear(code: Function, start: Value, stop: Value, values: Pointer) -> None:
+    for index, count in _spans(code, start, stop):
+        (values + index).store(code.filled(0, count))
+
+
+def add(code: Function, start: Value, stop: Value, totals: Pointer, values: Pointer) -> None:
+    for index, count in _spans(code, start, stop):
+        (totals + index).store((totals + index).load(count) + (values + index).load(count))

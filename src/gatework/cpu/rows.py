@@ -14,7 +14,7 @@ from gatework.graph.node import Node
 from gatework.graph.stages import Loop, is_splat
 
 # A loop takes this many vectors at a time. Sigmoid and tanh are long chains, which would leave the processor waiting.
-_INTERLEAVE = 2
+_INTERLEAVE = 4
 
 _COMBINE: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
     "sum": (maths.OPERATIONS["add"], 0.0),
@@ -66,7 +66,7 @@ class Row:
         return self.tape(node.attribute) if node.op == "saved" else self.kept(node)
 
 
-def emit_loop(code: Function, loop: Loop, row: Row, interleave: int = 0) -> None:
+def emit_loop(code: Function, loop: Loop, row: Row) -> None:
     program = row.layout.program
     updates = [program.states[index] for index in loop.states]
     # (value, destination, whether the destination is the caller's, and so ends exactly at the value's width)
@@ -84,8 +84,7 @@ def emit_loop(code: Function, loop: Loop, row: Row, interleave: int = 0) -> None
 
     narrow = min(row.layout.padded(loop.width), code.lanes)
     partial = {node: Variable(code, code.filled(_COMBINE[node.op][1], narrow)) for node in loop.reductions}
-    interleave = interleave or (_INTERLEAVE if code.module.target.registers >= 32 else 1)
-    for unit, count in code.spans(loop.width, code.lanes * interleave):
+    for unit, count in code.spans(loop.width, _INTERLEAVE * code.lanes):
         span = _Span(code, unit, count, max(row.layout.padded(count), narrow), sources, scalars)
         for node in loop.computes:
             span.compute(node)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, cast
 from gatework.cpu.arguments import Arguments, Strided
 from gatework.cpu.ir import Function, Int, Matrix, Pointer, Value, Variable, round_up
 from gatework.cpu.layout import LINE, TABLE_COLUMNS, Layout
-from gatework.cpu.products import Packing, Tile, _Sums, largest_tile
+from gatework.cpu.products import Packing, Sums, Tile, largest_tile
 from gatework.cpu.rows import Row, Rows, copy, emit_loop, emit_move
 from gatework.cpu.target import Target
 from gatework.cpu.team import denormals_flushed
@@ -27,7 +27,6 @@ from gatework.graph.stages import AFTER, BEFORE, DURING, Loop, Products, Stage
 CHUNK = 12  # steps
 _SUMS = 12  # that one row's product keeps in registers. With under 8, the multipliers wait for each other
 _UNROLL = 4
-_INTERLEAVE = 4  # vectors in a loop at a time: no other row fills the waits in a sigmoid
 
 
 class Part:
@@ -198,11 +197,11 @@ class _Chunk:
         for offset, width in code.spans(vectors, tile.vectors):
             weights = packed + offset * code.lanes
             result = results._replace(start=results.start + (first + offset) * code.lanes)
-            sums = _Sums(code, Tile(tile.rows, width), copies, result if group.accumulate else None)
+            sums = Sums(code, Tile(tile.rows, width), copies, result if group.accumulate else None)
             for node in group.operands:
                 start, row_stride = rows.matrix(node)
                 for unit, count in code.spans(node.width, round_up(_UNROLL if tile.rows == 1 else 1, copies)):
-                    sums.add(count, Matrix(start + unit, row_stride).at, Matrix(weights + unit * stride, stride))
+                    sums.add(count, Matrix(start + unit, row_stride).at, Matrix(weights + unit * stride, stride).at)
                 weights += node.width * stride
             for row, vector, value in sums.totals():
                 result.at(row, vector * code.lanes).store(value)
@@ -211,7 +210,7 @@ class _Chunk:
         for work in stage.rows:
             row = Row(self.rows(time), cast(Any, 0))
             if isinstance(work, Loop):
-                emit_loop(self.code, work, row, _INTERLEAVE)
+                emit_loop(self.code, work, row)
             else:
                 emit_move(self.code, work, row)
 

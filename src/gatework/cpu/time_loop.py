@@ -5,13 +5,14 @@ arrays goes through it, so lengths, packing, direction and scan order are nothin
 rows are sorted by length: those alive at any step are its first few, and the others' states just stay as they are.
 """
 
+from functools import partial
 from itertools import accumulate
 
 from gatework.cpu import products
 from gatework.cpu.arguments import UNPACKED, Arguments
 from gatework.cpu.ir import Function, Int, Matrix, Pointer, Value, Variable, round_up, share
 from gatework.cpu.layout import TABLE_COLUMNS, Layout
-from gatework.cpu.packing import multiply_unpacked
+from gatework.cpu.packing import multiply_unpacked, multiply_unpacked_transposed
 from gatework.cpu.rows import Row, Rows, copy, emit_loop, emit_move, fill
 from gatework.cpu.team import Team
 from gatework.graph.node import Block
@@ -33,8 +34,19 @@ def run_team(
     arguments = Arguments(layout, words)
     arguments.select(direction)
     team = Team(member, members, counter, arguments.call.relax)
+    is_first = Variable(code, (index > 0).choose(1, 1 - arguments.call.accumulate))  # until gradients are written
     with code.loop(index, arguments.header.groups, arguments.header.teams) as group:
-        _Group(code, arguments, team, index, workspace, group).run()
+        _Group(code, arguments, team, index, workspace, group).run(is_first)
+    if layout.overwritten:
+        with code.when(is_first.value.equals(1)):  # there was no step to take
+            for name in layout.gradient_sizes:
+                if name in layout.overwritten:
+                    code.invoke(
+                        products.clear,
+                        (),
+                        *share(layout.gradient_sizes[name], member, members),
+                        arguments.gradient(index, name),
+                    )
 
 
 def block_start(layout: Layout, parameter: Pointer, block: Block) -> Matrix:
@@ -56,7 +68,7 @@ class _Group:
         self.first = group * (header.batch // header.groups) + group.at_most(larger)
         self.rows = header.batch // header.groups + (group < larger).choose(1, 0)
 
-    def run(self) -> None:
+    def run(self, is_first: Variable) -> None:
         code, is_backward = self.code, self.program.is_backward
         self.load_states()
         steps = self.length(0)
@@ -82,7 +94,8 @@ class _Group:
                 self.run_phase(DURING, rows, backwards=step & 1)
                 offset.value += rows.count
             self.run_phase(AFTER, chunk)
-            self.add_gradients(chunk)
+            self.add_gradients(chunk, is_first.value)
+            is_first.value = 0
         self.store_states()
         self.pad_outputs()
         self.team.wait()
@@ -217,15 +230,12 @@ class _Group:
                     terms.append((node.args[term].width, operand.stride, matrix.stride))
                     pointers += [operand.start, matrix.start]
                 constants = node.width, tuple(terms), result.stride, group.accumulate
-                code.invoke(multiply_unpacked, constants, rows.count, self.team.member, self.team.members, *pointers)
+                body = multiply_unpacked_transposed if node.attribute[0].transposed else multiply_unpacked
+                code.invoke(body, constants, rows.count, self.team.member, self.team.members, *pointers)
 
-    def add_gradients(self, rows: Rows) -> None:
+    def add_gradients(self, rows: Rows, is_first: Value) -> None:
         code, layout, team = self.code, self.layout, self.team
-
-        def gradient(name: str) -> Pointer:
-            own, private = self.arguments.gradients[name], self.arguments.private_gradient(self.team_index, name)
-            return own.like(code.assign(f"select {self.team_index.equals(0)}, {own}, {private}"))
-
+        gradient = partial(self.arguments.gradient, self.team_index)
         started: set[str] = set()
         for block, left, right in self.program.outers:
             if layout.overlaps(block.parameter) and block.parameter in started:
@@ -234,7 +244,8 @@ class _Group:
             matrix = block_start(layout, gradient(block.parameter), block)
             constants = (left.width, right.width), (matrix.stride, layout.chunk_stride)
             pointers = matrix.start, rows.matrix(left).start, rows.matrix(right).start
-            code.invoke(products.add_outer, constants, rows.count, team.member, team.members, *pointers)
+            overwrite = is_first if block.parameter in layout.overwritten else 0
+            code.invoke(products.add_outer, constants, rows.count, overwrite, team.member, team.members, *pointers)
         for span, value in self.program.totals:
             with code.when(
                 team.member.equals(code.integer(list(self.program.parameters).index(span.parameter)) % team.members)

@@ -80,7 +80,13 @@ class Stack(torch.nn.Module):
             time = 1 if self.batch_first and input.dim() == 2 else 0
             y, hx = self(input.unsqueeze(time), hx, resets=None if flags is None else flags.unsqueeze(time))
             return y.squeeze(time), hx
-        y, finals = self._run(input, self._states(input, hx, (input.shape[0],)), flags, routing.run)
+        states = self._states(input, hx, (input.shape[0],))
+        if self.num_layers == 1 and flags is None:  # the usual step, which is so short that each line shows
+            variant, weights = self._variants[0][1 if self.training else 0][0], self._weights(0)
+            if weights and not variant.keys and precision.is_ready(input, weights[0]):
+                results = routing.run(Scan(variant.text), Tensors((input,), states, weights))
+                return results[0], _bare(results[1:])
+        y, finals = self._run(input, states, flags, routing.run)
         return y, _bare(finals)
 
     def record(

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from gatework import cells
 from gatework.graph.trace import Traced, trace
 from gatework.nn import torch_kernels
-from gatework.nn.parameters import attribute, check_memory_options, initialise, set_memory
+from gatework.nn.parameters import check_memory_options, initialise, set_memory
 from gatework.nn.stack import Stack, States
 from gatework.nn.torch_layout import in_torch_layout
 
@@ -69,7 +69,10 @@ class Stock(Stack, torch.nn.RNNBase):
         self._adopt(traced, recurrent_dropout, zoneout)
 
     def _weights(self, layer: int) -> list[Tensor]:
-        return [attribute(self, name) for name in self._names[layer]]
+        try:
+            return list(map(self._parameters.__getitem__, self._names[layer]))  # type: ignore[arg-type]
+        except KeyError:  # a weight is computed, as under a parametrization
+            return [getattr(self, name) for name in self._names[layer]]
 
     def reset_parameters(self) -> None:
         """Torch's initial values, draw for draw; then the cell's own for its further parameters; then the options'."""

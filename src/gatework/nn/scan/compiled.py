@@ -7,6 +7,9 @@ only the first time that their shapes, strides, types and devices are seen toget
 import ctypes
 import math
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from itertools import starmap
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -25,6 +28,9 @@ threads.borrow_openmp(torch._C.__file__)
 _MOST_PREPARED = 256
 _POOLED_TAPE = 1 << 17  # bytes; smaller blocks come back from malloc still warm
 
+_KIND = attrgetter("shape", "dtype", "is_cpu")
+_word_at = ctypes.c_int64.from_address
+_whole = lru_cache(maxsize=64)(Extent)
 _prepared: dict[Hashable, Prepared] = {}
 _BYTE = torch.empty(0, dtype=torch.uint8, device="cpu")
 
@@ -45,7 +51,7 @@ def forward(scan: Scan, tensors: Tensors, wanted: Wanted | None) -> tuple[list[T
     if wanted is not None:
         size = call.tape_size
         tape = _BYTE.new_empty(size) if size < _POOLED_TAPE else torch.from_numpy(memory.borrow(size))
-        ctypes.c_int64.from_address(tape.data_ptr()).value = count
+        _word_at(tape.data_ptr()).value = count
         flat.append(tape)
     call.launch(extent, _addresses(flat))
     return results, tape
@@ -71,7 +77,7 @@ def backward(
         if any(new is not old for new, old in zip(dense.flat(), flat, strict=False)):
             return backward(scan, dense, wanted, tape, gradients)
         call = _remember(key, prepared.backward(scan, tensors, extent, count, wanted, gradients))
-    if len(tape) != call.tape_size:
+    if tape.numel() != call.tape_size:
         raise MismatchError(CHANGED_TAPE)
     results = _allocate(call, x)
     call.launch(extent, _addresses([*flat, *results, tape]))
@@ -83,9 +89,12 @@ def backward(
 def _key(
     scan: Scan, extent: Extent, inputs: int, states: int, flat: Sequence[Tensor], threads: int, wanted: object
 ) -> Hashable:
-    kinds = tuple([(tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu) for tensor in flat])
-    passage = extent.steps, extent.batch, extent.pad, extent.lags, len(extent.positions), scan.batch_sizes is None
-    return scan.text, scan.directions, scan.recompute, passage, inputs, states, kinds, threads, wanted
+    return (
+        (scan.text, scan.directions, scan.recompute, scan.batch_sizes is None, inputs, states, threads, wanted),
+        (extent.steps, extent.batch, extent.pad, extent.lags, len(extent.positions)),
+        *map(_KIND, flat),
+        *map(Tensor.stride, flat),
+    )
 
 
 def _remember(key: Hashable, call: Prepared) -> Prepared:
@@ -103,12 +112,12 @@ def extent_of(scan: Scan, x: Tensor) -> Extent:
         return extents.padded(shape[0], shape[1], scan.lengths.numpy(force=True))
     if scan.grid:
         return extents.grid(tuple(scan.grid), shape[1], scan.directions)
-    return Extent(1, shape[0]) if len(shape) == 2 else Extent(shape[0], shape[1])
+    return _whole(1, shape[0]) if len(shape) == 2 else _whole(shape[0], shape[1])
 
 
 def _allocate(call: Prepared, x: Tensor) -> list[Tensor]:
     if not call.is_large:
-        return [x.new_empty(*shape) for shape in call.shapes]
+        return list(starmap(x.new_empty, call.shapes))
     itemsize, results = x.element_size(), []
     for shape in call.shapes:
         if (size := math.prod(shape) * itemsize) < prepared.LARGE:
@@ -122,15 +131,15 @@ CHANGED_TAPE = "what the forward pass saved has been changed, perhaps by a saved
 
 
 def _threads_of(tape: Tensor) -> int:
-    if tape.is_cpu and tape.dtype is torch.uint8 and tape.stride() == (1,) and len(tape) >= LINE:
-        count = ctypes.c_int64.from_address(_addresses([tape])[0]).value
+    if tape.is_cpu and tape.dtype is torch.uint8 and tape.stride() == (1,) and tape.numel() >= LINE:
+        count = _word_at(_addresses([tape])[0]).value
         if 0 < count < 1 << 16:
             return count
     raise MismatchError(CHANGED_TAPE)
 
 
 def _addresses(tensors: Sequence[Tensor]) -> list[int]:
-    addresses = [tensor.data_ptr() for tensor in tensors]
+    addresses = list(map(Tensor.data_ptr, tensors))
     if min(addresses) < 1 << 36:  # perhaps only an offset into storage that was freed, as sharded training does
         for tensor, address in zip(tensors, addresses, strict=True):
             if address == tensor.storage_offset() * tensor.element_size() and tensor.numel():

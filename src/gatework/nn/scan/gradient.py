@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 from gatework.cpu.passes import Wanted
 from gatework.nn.scan import compiled, gpu, modes, operators, reference
 from gatework.nn.scan.call import Scan, Tensors, check, split
+
+_NEEDS_GRADIENT = attrgetter("requires_grad")
 
 
 class _Scan(torch.autograd.Function):
@@ -51,16 +54,16 @@ def run(scan: Scan, tensors: Tensors) -> Sequence[Tensor]:
         check(scan, tensors)
         kernels = operators
     if torch.is_grad_enabled():
-        needs = [tensor.requires_grad for tensor in flat]
+        needs = tuple(map(_NEEDS_GRADIENT, flat))
         if True in needs:
-            wanted = _wanted(tuple(needs[: len(inputs)]), True in needs[len(inputs) + len(states) :])
+            wanted = _wanted(needs, len(inputs), len(states))
             return _apply((kernels, scan, tensors, wanted), *flat)  # type: ignore[no-any-return]
     return kernels.forward(scan, tensors, None)[0]
 
 
 @cache
-def _wanted(inputs: tuple[bool, ...], parameters: bool) -> Wanted:
-    return Wanted(tuple(index for index, is_needed in enumerate(inputs) if is_needed), parameters)
+def _wanted(needs: tuple[bool, ...], inputs: int, states: int) -> Wanted:
+    return Wanted(tuple(index for index in range(inputs) if needs[index]), True in needs[inputs + states :])
 
 
 def _through_reference(

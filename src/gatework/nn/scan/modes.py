@@ -20,9 +20,12 @@ def is_batched(tensors: Iterable[Tensor | None]) -> bool:
     return any(tensor is not None and torch._C._functorch.is_legacy_batchedtensor(tensor) for tensor in tensors)
 
 
+is_dispatched = torch._C._len_torch_dispatch_stack  # under how many dispatch modes
+
+
 def is_observed(tensors: Iterable[Tensor | None]) -> bool:
     """Whether a dispatch mode or a subclass must see each operation: the tensors may not even have memory."""
-    return torch._C._len_torch_dispatch_stack() > 0 or not _PLAIN.issuperset(map(type, tensors))
+    return is_dispatched() > 0 or not _PLAIN.issuperset(map(type, tensors))
 
 
 @contextmanager

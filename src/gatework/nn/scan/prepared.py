@@ -26,7 +26,7 @@ class Prepared(NamedTuple):
     is_large: bool
 
 
-LARGE = 1 << 22  # bytes; malloc hands blocks of this size back to the system, and takes them again cold
+LARGE = 1 << 19  # bytes; malloc hands blocks of this size back to the system, and takes them again cold
 
 
 def result_shapes(scan: Scan, x: Tensor, batch: int) -> list[Shape]:

@@ -21,10 +21,11 @@ def run(scan: Scan, tensors: Tensors) -> Sequence[Tensor]:
 
 
 def _route(scan: Scan, tensors: Tensors, name: str | None) -> Sequence[Tensor]:
-    x, is_exporting = tensors.inputs[0], onnx_export.is_exporting()
-    if name != "reference" and not (is_exporting or modes.is_transformed()):
-        if name is None and x.is_cpu:  # the usual call, of which nobody keeps a note
-            return gradient.run(scan, tensors)
+    x, is_transformed = tensors.inputs[0], modes.is_transformed()
+    if name is None and x.is_cpu and not (is_transformed or modes.is_dispatched()):
+        return gradient.run(scan, tensors)  # the usual call, of which nobody keeps a note
+    is_exporting = onnx_export.is_exporting()
+    if name != "reference" and not (is_exporting or is_transformed):
         if name == "triton" and gpu.can_run(scan, x):
             _backend.note("triton")
             return gradient.run(scan._replace(triton=True), tensors)
@@ -46,7 +47,7 @@ def _scan(*arguments: Any) -> list[Tensor]:
 
 
 # The compiler and the exporter see one opaque operator. It is a composite, so the route is chosen when it runs, or is
-# traced further: an exported program is as right under jvp, or with a gradient that it was not exported with, as a layer.
+# traced further: an exported program is as right as a layer under jvp, or with a gradient it was not exported with.
 torch.library.define(
     "gatework::scan", f"({operators.SCAN}, {operators.TENSORS}, str backend) -> Tensor[]", lib=operators.library
 )
