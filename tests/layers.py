@@ -15,7 +15,7 @@ def flat(results):
 def with_gradients(results, leaves):
     """The results, then the leaves' gradients for a fixed random gradient at each result."""
     results, generator = flat(results), torch.Generator().manual_seed(7)
-    given = [torch.randn(result.shape, generator=generator).to(result.dtype) for result in results]
+    given = [torch.randn(result.shape, generator=generator).to(result) for result in results]
     loss = sum((result * gradient).sum() for result, gradient in zip(results, given, strict=True))
     return [*results, *torch.autograd.grad(loss, list(leaves), materialize_grads=True)]
 

@@ -58,6 +58,12 @@ def test_recompute_keeps_only_checkpoints(schedule, agrees, double, monkeypatch)
     assert saved[0] == (2, 3, 2, 3)  # directions, spans, batch, units
 
 
+def test_recompute_on_a_cell_without_states(agrees, double):
+    layer = gw.nn.Recurrent(gw.cells.highway, 2, 2, recompute=True, **double)
+    x = torch.randn(2, 1, 2, requires_grad=True, **double)
+    agrees(lambda: outcome(layer, x))
+
+
 @pytest.mark.parametrize(("shape", "sizes"), [((2, 3), [[2, 2]]), ((2, 1), None)])
 def test_grids_from_every_corner(shape, sizes, schedule, agrees, double):
     @gw.cell

@@ -76,9 +76,9 @@ def run_and_capture(launch: Callable[[], None]) -> Callable[[], None]:
         launch()
     current.wait_stream(side)
     # Other threads, such as a data loader's, may go on using CUDA meanwhile.
-    with torch.inference_mode(False), torch.no_grad():
-        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-            launch()
+    capture = torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local")
+    with torch.inference_mode(False), torch.no_grad(), capture:  # a capture updates tensors of torch's generator
+        launch()
     return graph.replay
 
 

@@ -98,7 +98,8 @@ class _Emitter:
         self.compute([*(node for node, _ in part.writes), *(state.update for state in states)], values)
         for node, slot in part.writes:
             self.store(slot, rows[slot.buffer.rows], is_live.choose(values[node], 0.0))
-        for state in states if turn is not None else ():
+        for state in states:
+            assert turn is not None
             self.hand_on(state, turn, is_live.choose(values[state.update], values[state.node]))
 
     def hand_on(self, state: State, turn: Value, value: Value) -> None:
@@ -121,8 +122,9 @@ def general(plan: Plan, itemsize: int, fuses: bool) -> list[Kernel]:
     The first also finishes the turn before, which saves a launch a step. So it runs once more after the last turn.
     """
     *leading, last = plan.during
-    kernels = []
-    for part in leading or [None]:
+    parts: Sequence[Part | None] = leading
+    kernels: list[Kernel] = []
+    for part in parts or [None]:
         emit = _Emitter(plan, itemsize, fuses)
         code, is_row = emit.code, emit.row < emit.size("batch")
         turn = code.fixed("turn", f"{emit.size('first')} + offset")
@@ -183,7 +185,7 @@ def persistent(plan: Plan, itemsize: int, fuses: bool) -> Kernel:
 
 
 def _load_matrices(emit: _Emitter) -> dict[Node, list[tuple[Node, Value]]]:
-    """For each product of the time loop, in order, its operands and their tiles of [operand's lanes, result's lanes]."""
+    """For each recurrent product, in order: its operands, each with a tile of [operand's lanes, result's lanes]."""
     code, terms = emit.code, dict[Node, list[tuple[Node, Value]]]()
     for operands, results, matrix, _, _ in emit.plan.recurrent:
         for node, left in zip(results, accumulate((node.width for node in results), initial=0), strict=False):

@@ -79,7 +79,7 @@ class Pass:
         plan, (_, live, batch, lags) = self.plan, sequences
         count, lags = len(live) // batch, lags[: plan.axes]
         arrays = self._arrays(sequences, parameters, tape)
-        ring = arrays[plan.ring].unflatten(0, (-1, batch))
+        ring = torch.unflatten(arrays[plan.ring], 0, (-1, batch))
         for state, given in zip(plan.program.states, states, strict=True):
             _columns(ring, plan.states[state.node])[:] = state.initial if given is None else given
         addresses = (arrays[buffer].data_ptr() if buffer in arrays else 0 for buffer in plan.buffers)
@@ -124,7 +124,7 @@ class Pass:
                 kernel(len(arrays[self.plan.live.buffer]), table)
             for product in part.products:
                 slots, target = [slot for slot, _ in self.plan.runs(product.operands)], arrays[product.target]
-                for index, rows in enumerate(arrays[product.matrix].split([slot.width for slot in slots])):
+                for index, rows in enumerate(arrays[product.matrix].split_with_sizes([slot.width for slot in slots])):
                     target.addmm_(_view(arrays, slots[index]), rows, beta=1 if index else 0)
 
     def _add_gradients(self, arrays: Mapping[Buffer, Tensor], gradients: Mapping[str, Tensor]) -> None:
@@ -135,13 +135,15 @@ class Pass:
         for right, by_left in blocks.items():
             for slot, lefts in plan.runs(sorted(by_left, key=lambda node: plan.slots[node].column)):
                 outer = _view(arrays, slot).T @ _view(arrays, plan.slots[right])
-                for left, piece in zip(lefts, outer.split([left.width for left in lefts]), strict=True):
+                for left, piece in zip(lefts, outer.split_with_sizes([left.width for left in lefts]), strict=True):
                     for block in by_left[left]:
                         _rectangle(gradients, block, left.width, right.width).add_(piece)
         totals: dict[Node, Tensor] = {}
         summed = dict.fromkeys(total.value for total in plan.program.totals)
         for slot, nodes in plan.runs(sorted(summed, key=lambda node: plan.slots[node].column)):
-            totals.update(zip(nodes, _view(arrays, slot).sum(0).split([node.width for node in nodes]), strict=True))
+            totals.update(
+                zip(nodes, _view(arrays, slot).sum(0).split_with_sizes([node.width for node in nodes]), strict=True)
+            )
         for (name, start), value in plan.program.totals:
             gradients[name][start : start + value.width].add_(totals[value])
 

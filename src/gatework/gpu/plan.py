@@ -188,7 +188,7 @@ class Plan:
             for node in ordered(roots, stop=lambda node: node in at_hand or node in homes):
                 if node in homes and node not in at_hand:
                     at_hand[node] = (self.ring.take(node.width),)
-                    homes[node].writes.append((node, *at_hand[node]))
+                    homes[node].writes.append((node, at_hand[node][0]))
                 elif node not in at_hand and node.args and not is_splat(node):
                     homes[node] = part
             part.reads.update(_reads(roots, at_hand))

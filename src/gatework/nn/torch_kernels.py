@@ -42,7 +42,7 @@ def run(layer: "Stock", input: Tensor | PackedSequence, hx: Any, lengths: Any) -
 
 def _kernel(layer: "Stock", x: Tensor, batch_sizes: Tensor | None, states: list[Tensor]) -> Any:
     layer._update_flat_weights()
-    _backend.note("cudnn" if x.is_cuda and torch.backends.cudnn.is_acceptable(x) else "torch")  # type: ignore[no-untyped-call]
+    _backend.note("cudnn" if x.is_cuda and torch.backends.cudnn.enabled else "torch")
     kernel = getattr(torch, layer.mode.lower())
     hx = [state.contiguous() for state in states] if layer.mode == "LSTM" else states[0].contiguous()
     settings = layer._flat_weights, layer.bias, layer.num_layers, layer.dropout, layer.training, layer.bidirectional

@@ -45,7 +45,7 @@ class _Order:
 
     def __init__(self, scan: Scan, x: Tensor) -> None:
         extent = compiled.extent_of(scan, x)
-        self.steps, self.batch, self._lead = extent.steps, extent.batch, x.shape[:-1]
+        self.batch, self._lead = extent.batch, x.shape[:-1]
         self._shape = tuple(scan.grid) or (extent.steps,)
         self._live, self._packed = x.new_ones(extent.steps * extent.batch, 1), None
         self._is_padded = extent.pad
@@ -57,7 +57,7 @@ class _Order:
 
     def _flipped(self, rows: Tensor, direction: int) -> Tensor:
         axes = [axis for axis in range(len(self._shape)) if direction >> axis & 1]
-        return rows.unflatten(0, (*self._shape, self.batch)).flip(axes).flatten(0, -2) if axes else rows
+        return torch.unflatten(rows, 0, (*self._shape, self.batch)).flip(axes).flatten(0, -2) if axes else rows
 
     def _rows(self, sequence: Tensor) -> Tensor:
         rows = self._live.new_empty(len(self._live), sequence.shape[-1])
@@ -72,7 +72,7 @@ class _Order:
 
     def restored(self, spans: Sequence[Tensor], direction: int) -> Tensor:
         rows = self._flipped(spans[0] if len(spans) == 1 else torch.cat(list(spans)), direction)
-        return rows.unflatten(0, self._lead) if self._packed is None else rows[self._packed]
+        return torch.unflatten(rows, 0, self._lead) if self._packed is None else rows[self._packed]
 
 
 def _recomputes(scan: Scan) -> bool:
@@ -81,7 +81,7 @@ def _recomputes(scan: Scan) -> bool:
 
 def _spans(sequences: Sequences, is_split: bool) -> list[Sequences]:
     size = SPAN * sequences.batch if is_split else len(sequences.live)
-    pieces = zip(*(rows.split(size) for rows in [*sequences.inputs, sequences.live]), strict=True)
+    pieces = zip(*(torch.split(rows, size) for rows in [*sequences.inputs, sequences.live]), strict=True)
     return [sequences._replace(inputs=inputs, live=live) for *inputs, live in pieces]
 
 
@@ -120,9 +120,8 @@ def forward(scan: Scan, tensors: Tensors, wanted: Wanted | None) -> tuple[list[T
             pieces = []
             for number, span in enumerate(_spans(order.sequences(inputs, direction), checkpoints)):
                 if tape is not None and checkpoints:
-                    for place, given, own in zip(
-                        tape[direction, number].split(widths, 1), states, own_states, strict=False
-                    ):
+                    places = tape[direction, number].split_with_sizes(widths, 1)
+                    for place, given, own in zip(places, states, own_states, strict=True):
                         place[:] = own.initial if given is None else given
                 saved = None if tape is None or checkpoints else tape[direction]
                 found, states = onward.run(span, states, parameters, saved)
@@ -144,7 +143,7 @@ def backward(
     for_inputs, for_states = [], []
     with cuda.working_on(x.device):
         order = _Order(scan, x)
-        if tape.shape != tape_shape(scan, x, wanted, order.batch):
+        if (tape.shape, tape.dtype, tape.device) != (tape_shape(scan, x, wanted, order.batch), x.dtype, x.device):
             raise MismatchError(compiled.CHANGED_TAPE)
         sums = [x.new_zeros(parameter.shape) for parameter in tensors.parameters] if wanted.parameters else []
         for direction in range(scan.directions):
@@ -154,19 +153,18 @@ def backward(
                 zeros = x.new_zeros(()).expand(*x.shape[:-1], width)
                 inputs.append(zeros if gradient is None else gradient.narrow(-1, direction * width, width))
             states: Sequence[Any] = [None if g is None else g[direction] for g in given[len(expected.outputs) :]]
-            states, pieces = states or [None] * len(back.plan.states), []
-            for number, span in reversed(
-                list(enumerate(_spans(order.sequences(inputs, direction), _recomputes(scan))))
-            ):
+            states = states or [None] * len(back.plan.states)
+            spans, pieces = _spans(order.sequences(inputs, direction), _recomputes(scan)), list[list[Tensor]]()
+            for number, span in reversed(list(enumerate(spans))):
                 if _recomputes(scan):
                     saved = x.new_empty(len(span.live), onward.plan.tape.width)
-                    starts = tape[direction, number].split(expected.states, 1) if expected.states else ()
+                    starts = tape[direction, number].split_with_sizes(expected.states, 1)
                     onward.run(span._replace(inputs=span.inputs[:count]), starts, parameters, saved)
                 else:
                     saved = tape[direction].contiguous()
                 found, states = back.run(span, states, parameters, saved, _named(scan, sums, direction))
                 pieces.insert(0, [each.clone() for each in found] if _recomputes(scan) else found)
-            for_inputs.append([order.restored(spans, direction) for spans in zip(*pieces, strict=True)])
+            for_inputs.append([order.restored(parts, direction) for parts in zip(*pieces, strict=True)])
             for_states.append(states[: len(tensors.states)])
         results = [torch.stack(parts) for group in (for_inputs, for_states) for parts in zip(*group, strict=True)]
         if wanted.inputs[:1] == (0,):
