@@ -30,7 +30,7 @@ def read_listing(data: Any, texts: Any = None, *, labelled: bool) -> Listing:
     """Paths in a file are relative to it, and others to the working folder. A recording or an image lists itself."""
     if isinstance(data, str | os.PathLike) and _medium(Path(data)):
         if labelled and texts is None:
-            raise ValueError(f"{Path(data)} has no text to go with it. Give a CSV with the columns path and text.")
+            raise ValueError(f"{data} has no text to go with it. Give a CSV with the columns path and text.")
         data = [Path(data)]
     is_file = isinstance(data, str | os.PathLike)
     pairs = read_sides(data, texts, (_PATH, _TEXT), paired=labelled)
@@ -38,7 +38,7 @@ def read_listing(data: Any, texts: Any = None, *, labelled: bool) -> Listing:
     if is_file:
         is_entry = [bool(_medium(Path(name))) or _locate(folder, name) is not None for name in pairs.sources]
         if not any(is_entry):
-            raise ValueError(f"{Path(data)} names no audio files or images. It should have the columns path and text.")
+            raise ValueError(f"{data} names no audio files or images. It should have the columns path and text.")
         first, last = is_entry.index(True), len(is_entry) - 1 - is_entry[::-1].index(True)
         pairs = keep(pairs, [first <= row <= last for row in range(len(is_entry))], "above or below the files")
 

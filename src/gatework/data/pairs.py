@@ -3,30 +3,15 @@
 import os
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from gatework.data.columns import as_text, count, fold, listing, quote
-from gatework.data.tables import is_table_file, read_table
-from gatework.data.text import read_text
+from gatework.data.source import Source
 
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _MOST_TITLE_ROWS = 20
-
-
-@dataclass(frozen=True)
-class DataFile(os.PathLike[str]):
-    """A path, with what the command line was told about reading it."""
-
-    path: Path
-    sheet: str | None = None
-    encoding: str | None = None
-
-    def __fspath__(self) -> str:
-        return str(self.path)
 
 
 class Side(NamedTuple):
@@ -81,8 +66,7 @@ def read_sides(data: Any, targets: Any, sides: tuple[Side, Side], *, paired: boo
     """Two columns of a file or a DataFrame; or a list of pairs, or of sources with or without `targets`."""
     inside = paired and targets is None
     if isinstance(data, str | os.PathLike):
-        file = data if isinstance(data, DataFile) else DataFile(Path(data))
-        pairs = _from_table(_read_file(file, sides, inside), sides, inside)
+        pairs = _from_table(_read_file(Source.of(data), sides, inside), sides, inside)
     elif isinstance(data, pd.DataFrame):
         pairs = _from_table(data, sides, inside)
     else:
@@ -99,48 +83,46 @@ def read_sides(data: Any, targets: Any, sides: tuple[Side, Side], *, paired: boo
     return pairs
 
 
-def _read_file(file: DataFile, sides: tuple[Side, Side], paired: bool) -> pd.DataFrame:
+def _read_file(file: Source, sides: tuple[Side, Side], paired: bool) -> pd.DataFrame:
     """The cells, under the header's names if there is one and otherwise under their positions."""
-    path = file.path
-    text = "" if is_table_file(path) else read_text(path, file.encoding)
-    if is_table_file(path) or (paired and "\t" not in text):
-        table = read_table(path, header=False, footer=False, sheet=file.sheet, encoding=file.encoding)
+    text = "" if file.is_table else file.text()
+    if file.is_table or (paired and "\t" not in text):
+        table = file.table(header=False, footer=False)
         if not all(re.fullmatch(r"column \d+", str(name)) for name in table.columns):  # Parquet has names of its own
             return table.set_axis(range(1, len(table) + 1))
     else:
-        table = _split_at_tabs(text, path)
+        table = _split_at_tabs(text, file)
     notes, table = table.attrs.get("notes", []), table.apply(as_text).set_axis(range(table.shape[1]), axis="columns")
     table = table[(table != "").any(axis=1)]
-    names = [{*side.usual_names, *([fold(side.chosen)] if _is_name(side) else [])} for side in sides]
-    for position, row in enumerate(table.iloc[:_MOST_TITLE_ROWS].to_numpy().tolist()):
-        has_source, has_target = (not each.isdisjoint(map(fold, row)) for each in names)
-        # Among sources alone, "word" or "question" is more likely one of them.
-        if (has_source and has_target) or (table.shape[1] == 1 and fold(row[0]) in (sides[0].role, sides[0].chosen)):
-            if table.shape[1] == 1 and position and not is_table_file(path):
-                break
+    is_list = table.shape[1] == 1 and not file.is_table  # in which no line but the first can be told from a source
+    for position, row in enumerate(table.iloc[: 1 if is_list else _MOST_TITLE_ROWS].to_numpy().tolist()):
+        if _is_header([fold(cell) for cell in row], sides):
             if position:
                 notes = [*notes, f"Left out {count(position, 'row')} above the header."]
             table = table.iloc[position + 1 :].set_axis(row, axis="columns")
-            table = table[(table != row).any(axis=1)]
+            table = table[(table.map(str.lower) != [cell.lower() for cell in row]).any(axis=1)]
             break
     table.attrs["notes"] = notes
     return table
 
 
-def _split_at_tabs(text: str, path: Path) -> pd.DataFrame:
+def _split_at_tabs(text: str, file: Source) -> pd.DataFrame:
     """Commas and quotes are text here, unless every quote is where a spreadsheet would have put it."""
     rows = {number: line.rstrip().split("\t") for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     if not rows:
-        raise ValueError(f"Cannot read {path}: it is empty.")
+        raise ValueError(f"Cannot read {file}: it is empty.")
     if (widest := max(map(len, rows.values()))) > 100:
-        raise ValueError(f"Cannot read {path}: it has a line of {widest:,} cells, and the limit is 100.")
+        raise ValueError(f"Cannot read {file}: it has a line of {widest:,} cells, and the limit is 100.")
     if '"' in text and all(_QUOTED.fullmatch(cell) for row in rows.values() for cell in row if '"' in cell):
         rows = {n: [cell[1:-1].replace('""', '"') if '"' in cell else cell for cell in row] for n, row in rows.items()}
-    return pd.DataFrame(list(rows.values()), list(rows))
+    return pd.DataFrame([row + [""] * (widest - len(row)) for row in rows.values()], list(rows))
 
 
-def _is_name(side: Side) -> bool:
-    return side.chosen is not None and not side.chosen.isdecimal()
+def _is_header(cells: list[str], sides: tuple[Side, Side]) -> bool:
+    """One usual name is not enough, since "word" or "question" may well be something to translate."""
+    if any(side.chosen and not side.chosen.isdecimal() and fold(side.chosen) in cells for side in sides):
+        return True
+    return cells == [sides[0].role] or all(any(cell in side.usual_names for cell in cells) for side in sides)
 
 
 def _from_table(table: pd.DataFrame, sides: tuple[Side, Side], paired: bool) -> Pairs:

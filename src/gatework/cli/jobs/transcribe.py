@@ -7,7 +7,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from gatework.cli.fitting import job_settings
-from gatework.cli.options import add_file_arguments, csv_text, data_file
+from gatework.cli.options import add_file_arguments, csv_text, source
 
 if TYPE_CHECKING:
     from gatework.jobs import Transcriber
@@ -20,15 +20,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def fit(arguments: argparse.Namespace) -> "Transcriber":
     from gatework.jobs import Transcriber
 
-    return Transcriber(**job_settings(arguments)).fit(data_file(arguments))
+    return Transcriber(**job_settings(arguments)).fit(source(arguments))
 
 
 def predict(model: "Transcriber", arguments: argparse.Namespace) -> str:
     import pandas as pd
 
-    listing = model._read(data_file(arguments), labelled=False)
+    listing = model._read(source(arguments), labelled=False)
     return csv_text(pd.DataFrame({"path": listing.names, "text": model._transcribe(listing)}))
 
 
 def evaluate(model: "Transcriber", arguments: argparse.Namespace) -> dict[str, float]:
-    return model.evaluate(data_file(arguments))
+    return model.evaluate(source(arguments))

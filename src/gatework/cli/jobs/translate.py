@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from gatework.cli.fitting import job_settings
-from gatework.cli.options import add_file_arguments, csv_text, data_file
+from gatework.cli.options import add_file_arguments, csv_text, source
 
 if TYPE_CHECKING:
     from gatework.jobs import Translator
@@ -30,20 +30,20 @@ def fit(arguments: argparse.Namespace) -> "Translator":
     from gatework.jobs import Translator
 
     settings = {name: getattr(arguments, name) for name in _SETTINGS}
-    return Translator(**settings, **job_settings(arguments)).fit(data_file(arguments))
+    return Translator(**settings, **job_settings(arguments)).fit(source(arguments))
 
 
 def predict(model: "Translator", arguments: argparse.Namespace) -> str:
     """Lines of source TAB translation or, for a spreadsheet, CSV."""
     import pandas as pd
 
-    pairs = model._read(data_file(arguments), paired=False)
+    pairs = model._read(source(arguments), paired=False)
     rows = list(zip(pairs.sources, model._translate(pairs), strict=True))
     if arguments.out and arguments.out.suffix.lower() == ".csv":
         return csv_text(pd.DataFrame(rows, columns=["source", "target"]))
     one_line = str.maketrans("\t\n\r", "   ")  # a table's cells may hold these
-    return "".join(f"{source.translate(one_line)}\t{target.translate(one_line)}\n" for source, target in rows)
+    return "".join(f"{text.translate(one_line)}\t{output.translate(one_line)}\n" for text, output in rows)
 
 
 def evaluate(model: "Translator", arguments: argparse.Namespace) -> dict[str, float]:
-    return model.evaluate(data_file(arguments))
+    return model.evaluate(source(arguments))

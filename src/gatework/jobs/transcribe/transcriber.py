@@ -28,8 +28,9 @@ from gatework.jobs.transduction import error_rates, hold_out, sized_batches
 from gatework.nn import ctc_beam_search, ctc_loss
 
 _BLANK = 0  # the number that a vocabulary reserves
-_PASSES = 80
-_FEWEST_STEPS = 1500
+_MARGIN = 4  # empty steps at each end, which give a tightly cut word the frames that its letters need
+_PASSES = 50
+_FEWEST_STEPS = 1200
 _MOST_STEPS_READ = 20_000_000  # of pictures, over a whole run, which keeps it to minutes on a CPU
 _FILES_AT_ONCE = 256
 _STEPS_AT_ONCE = 16_384
@@ -54,20 +55,25 @@ class Transcriber(Job[Reader]):
     name: ClassVar[str] = "transcribe"
 
     def fit(self, data: Any, texts: Any = None) -> Self:
-        """Learn from files and their texts. Given a thousand or more, some are held out to choose the weights to keep."""
+        """Learn from files and their texts. Of a thousand or more, some are held out to choose the weights."""
         listing = self._read(data, texts, labelled=True)
         with self._fitting(listing.names, listing.texts, [file.stat().st_size for file in listing.files]) as session:
             pictures, needed, usable = self._learn_facts(listing)
             labels = Ragged([self._vocabulary.encode(text) for text in listing.texts])
             training, held_out = (usable[rows] for rows in hold_out([listing.files[row] for row in usable], self.seed))
             session.say(
-                f"Read {count(len(usable), self._noun)}, of which {len(held_out):,} are held out. "
+                f"Read {count(len(usable), self._noun)} and held out {len(held_out):,}. "
                 f"Their texts use {count(len(self._vocabulary.symbols), 'character')}."
             )
             least, total = torch.from_numpy(needed * self.facts["stride"]), int(pictures.lengths[training].sum())
             size = int(np.clip(20 * total / len(training), 256, 4096))
             steps = self.steps or max(_FEWEST_STEPS, min(_PASSES * total, _MOST_STEPS_READ) // size)
             network = self._start(session)
+            sample = [
+                pictures.values[pictures.starts[row] :][: pictures.lengths[row]]
+                for row in training[:: 1 + len(training) // 200]
+            ]
+            network.calibrate(torch.from_numpy(np.concatenate(sample)).float())
 
             def loss(rows: Rows) -> tuple[Tensor, float]:
                 x, lengths = _batch(pictures, rows)
@@ -90,7 +96,7 @@ class Transcriber(Job[Reader]):
                 network,
                 lambda rng: sized_batches(training, pictures.lengths, size, rng),
                 loss,
-                Schedule(steps, self.learning_rate or 5e-3, weight_decay=0.05, average=0.05),
+                Schedule(steps, self.learning_rate or 3e-3, weight_decay=0.05, average=0.05),
                 validate=validate if len(held_out) else None,
             )
         return self
@@ -123,9 +129,9 @@ class Transcriber(Job[Reader]):
 
     def _build(self) -> Reader:
         stride, classes = self.facts["stride"], len(self._vocabulary)
-        if self.facts["is_grid"]:
-            return GridReader(self._saved_cell or self._grid_cell(), stride, self.hidden_size or 32, classes)
         bands = {"audio": audio.BANDS, "image": images.HEIGHT}[self.facts["medium"]]
+        if self.facts["is_grid"]:
+            return GridReader(self._saved_cell or self._grid_cell(), bands, stride, self.hidden_size or 32, classes)
         return LineReader(self._recurrent, bands, stride, self.hidden_size or 96, classes)
 
     def _grid_cell(self) -> Cell | SavedCell:
@@ -144,14 +150,13 @@ class Transcriber(Job[Reader]):
 
     def _read(self, data: Any, texts: Any = None, *, labelled: bool) -> Listing:
         listing = read_listing(data, texts, labelled=labelled)
-        for note in listing.notes:
-            self._say(note)
+        self._say(*listing.notes)
         return listing
 
     def _pictures(self, files: Sequence[Path]) -> Ragged:
         top = self.facts["top_hertz"]
         pictures = (audio.read_spectrogram(file, top) if top else images.read_line(file) for file in files)
-        return Ragged([picture.astype(np.float16) for picture in pictures])
+        return Ragged([np.pad(picture.astype(np.float16), ((_MARGIN, _MARGIN), (0, 0))) for picture in pictures])
 
     def _learn_facts(self, listing: Listing) -> tuple[Ragged, Rows, Rows]:
         """The pictures, the frames that CTC needs for each text, and the rows whose pictures can hold their texts."""
@@ -166,7 +171,7 @@ class Transcriber(Job[Reader]):
         pictures = self._pictures(listing.files)
         needed = np.array([len(text) + sum(a == b for a, b in pairwise(text)) for text in listing.texts])
         # Fewer frames are faster and learn sooner, as long as nearly every text has room to spare.
-        room = np.quantile(pictures.lengths / np.maximum(needed, 1), 0.05, method="higher")
+        room = np.quantile(pictures.lengths / np.maximum(needed, 1), 0.02, method="higher")
         stride = self.facts["stride"] = next((stride for stride in STRIDES if room >= 1.1 * stride), 1)
         crowded = np.flatnonzero(2 * pictures.lengths < needed * stride)
         if len(crowded):

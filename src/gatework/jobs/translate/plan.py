@@ -7,7 +7,7 @@ import numpy as np
 from gatework.jobs.training import Rows
 
 _PASSES = 30
-_FEWEST_STEPS = 600
+_FEWEST_STEPS = 1200
 _MOST_SYMBOLS_READ = 6_500_000  # over a whole run, which keeps it to minutes on a CPU
 _COSTLY_VOCABULARY = 4000  # of targets: this many double the work for each symbol
 
@@ -18,6 +18,7 @@ class Plan(NamedTuple):
     steps: int
     learning_rate: float
     dropout: float
+    smoothing: float
 
 
 def plan_training(lengths: Rows, target_symbols: int, steps: int | None) -> Plan:
@@ -30,4 +31,6 @@ def plan_training(lengths: Rows, target_symbols: int, steps: int | None) -> Plan
     steps = steps or max(_FEWEST_STEPS, int(min(_PASSES * total, most) / batch_symbols))
     # Dropout slows learning, and pays only where the same pairs come round often.
     dropout = float(np.interp(steps * batch_symbols / total, [10, 25], [0, 0.2]))
-    return Plan(128 if is_large else 64, batch_symbols, steps, 3e-3 if is_large else 5e-3, dropout)
+    # Smoothing takes its share from every right symbol, so on long targets a false early end would come out likelier.
+    smoothing = min(0.1, 5 / int(lengths.max()))
+    return Plan(128 if is_large else 64, batch_symbols, steps, 3e-3 if is_large else 5e-3, dropout, smoothing)

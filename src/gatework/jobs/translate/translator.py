@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gatework.data.columns import count, listing
+from gatework.data.columns import count, listing, quote
 from gatework.data.pairs import Pairs, keep, read_pairs
 from gatework.data.ragged import Ragged
 from gatework.jobs.base import Job, check_count
@@ -26,6 +26,7 @@ MAX_SYMBOLS = 500  # of one text; attention's memory grows with the square
 MAX_BEAM_SIZE = 100
 
 _EMBEDDING_SIZE = 64
+_LENGTH_PENALTY = 0.5  # 0 cuts long translations short, and 1 lets short ones repeat themselves
 _SYMBOLS_DECODED_AT_ONCE = 8192  # over all beams
 
 
@@ -70,14 +71,15 @@ class Translator(Job[Seq2Seq]):
             plan = plan_training(lengths[training], len(self._symbols("target").vocabulary), self.steps)
             self.facts |= {"hidden_size": self.hidden_size or plan.hidden_size, "dropout": plan.dropout}
             session.say(
-                f"Read {count(len(lengths), 'pair')}, of which {len(held_out):,} are held out. "
+                f"Read {count(len(lengths), 'pair')}, starting with {quote(pairs.sources[0])} to "
+                f"{quote(pairs.targets[0])}, and held out {len(held_out):,}. "
                 f"Sources are read {self._symbols('source')}, targets {self._symbols('target')}."
             )
             network = self._start(session)
 
-            def loss(rows: Rows, smoothing: float = 0.1) -> tuple[Tensor, float]:
+            def loss(rows: Rows) -> tuple[Tensor, float]:
                 (source, source_lengths), (target, target_lengths) = (self._batch(s, rows) for s in (sources, answers))
-                options = {"reduction": "sum", "label_smoothing": smoothing}
+                options = {"reduction": "sum", "label_smoothing": plan.smoothing}
                 summed = network.loss(source, target, source_lengths, target_lengths, **options)
                 return summed, float(target_lengths.sum() + len(rows))
 
@@ -140,8 +142,7 @@ class Translator(Job[Seq2Seq]):
     def _read(self, data: Any, targets: Any = None, *, paired: bool) -> Pairs:
         source, target = (None if column is None else str(column) for column in (self.source, self.target))
         pairs = read_pairs(data, targets, paired=paired, source=source, target=target)
-        for note in pairs.notes:
-            self._say(note)
+        self._say(*pairs.notes)
         return pairs._replace(notes=[])
 
     def _learn_symbols(self, pairs: Pairs) -> tuple[Pairs, Ragged, Ragged]:
@@ -155,8 +156,7 @@ class Translator(Job[Seq2Seq]):
                 "the limit. Cut them into sentences, or use --source-unit token and --target-unit token"
             )
         pairs = keep(pairs, fits, f"of more than {MAX_SYMBOLS} symbols")
-        for note in pairs.notes:
-            self._say(note)
+        self._say(*pairs.notes)
         sources, targets = zip(*(pair for pair, fit in zip(both, fits, strict=True) if fit), strict=True)
         self.facts = {
             "source": learn_symbols(sources, units[0], is_source=True),
@@ -200,7 +200,7 @@ class Translator(Job[Seq2Seq]):
         limits = np.minimum(limits, 2 * MAX_SYMBOLS)
         size = _SYMBOLS_DECODED_AT_ONCE // self.beam_size
         for rows in sized_batches(np.arange(len(sources)), sources.lengths, size):
-            options = {"beam_size": self.beam_size, "max_length": torch.from_numpy(limits[rows]), "length_penalty": 1.0}
+            options = {"beam_size": self.beam_size, "max_length": limits[rows], "length_penalty": _LENGTH_PENALTY}
             for row, found in zip(
                 rows.tolist(), network.beam_search(*self._batch(sources, rows), **options), strict=True
             ):
