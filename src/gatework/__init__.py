@@ -60,9 +60,10 @@ __all__ = [
     "where",
 ]
 
-_ON_FIRST_USE = ("jobs", "nn", "online", "report", "runtime", "testing")
+_ON_FIRST_USE = ("experiments", "jobs", "nn", "online", "report", "runtime", "testing")
 
 if TYPE_CHECKING:
+    from gatework import experiments as experiments
     from gatework import jobs as jobs
     from gatework import nn as nn
     from gatework import online as online

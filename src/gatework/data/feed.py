@@ -23,6 +23,7 @@ MAX_NOTES = 5  # of each kind; the rest are only counted
 
 _SEPARATORS = ",\t;|"
 _TIME_WORDS = {"date", "datetime", "timestamp", "time", "ts", "ds", "datum", "zeit", "fecha"}
+_DATE = re.compile(r"(?i)\d{4}[-/]\d\d|\d\d?[-/.]\w{1,3}[-/.]\d\d|.*\b(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec).*\d{4}")
 _STEPS_REMEMBERED = 15
 
 
@@ -140,7 +141,7 @@ class Feed:
     def _find_time(self, cells: list[str]) -> list[str]:
         taken = set(map(fold, self.memory.columns))
         free = {name: cell for name, cell in zip(self.memory.header, cells, strict=False) if fold(name) not in taken}
-        dated = [name for name, cell in free.items() if re.match(r"\d{4}[-/]\d\d|\d\d?[-/.]\w{1,3}[-/.]\d\d", cell)]
+        dated = [name for name, cell in free.items() if _DATE.match(cell)]
         found = (dated or [name for name in free if words(name) and words(name) <= _TIME_WORDS])[:1]
         clocks = [name for name, cell in free.items() if re.fullmatch(r"(?i)\d\d?(:\d\d|[:.]\d\d[:.]\d\d)( ?[ap]m)?", cell)]
         return found + [name for name in clocks if name not in found and ":" not in free[found[0]]][:1] if found else []

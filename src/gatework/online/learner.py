@@ -24,6 +24,15 @@ from gatework.runtime.network import Network
 
 _WORK_PER_CALL = 10**9  # multiply-adds, after which Python gets to see a Ctrl-C
 _RATES = {"adam": 0.002, "sgd": 0.05, "momentum": 0.005}
+_LEARN, _TEACH = int(Flag.LEARN), int(Flag.LEARN | Flag.TARGETS)
+
+
+class Diverged(ValueError):
+    def __str__(self) -> str:
+        return (
+            f"the learner has diverged: its prediction{self.args[0]} is not finite. Standardise the data or lower the "
+            "learning rate, and start again from a new or a saved learner"
+        )
 
 
 class Learner:
@@ -262,7 +271,7 @@ class Learner:
     def _predict(self, flags: int) -> Array:
         self._call(1, flags)
         if not all(map(math.isfinite, self._out.tolist())):
-            raise _diverged("")
+            raise Diverged("")
         return self._out.copy()
 
     def _run(self, inputs: Array, y: ArrayLike | None, rows: int, table: Array, learn: bool) -> Array:
@@ -281,15 +290,5 @@ class Learner:
         if len(inputs) and not learn:
             engine.traces[:] = 0  # they did not follow the states
         if not np.isfinite(predictions).all():
-            raise _diverged(f" in row {np.isfinite(predictions).all(1).argmin():,}")
+            raise Diverged(f" in row {np.isfinite(predictions).all(1).argmin():,}")
         return predictions
-
-
-_LEARN, _TEACH = int(Flag.LEARN), int(Flag.LEARN | Flag.TARGETS)
-
-
-def _diverged(where: str) -> ValueError:
-    return ValueError(
-        f"the learner has diverged: its prediction{where} is not finite. Standardise the data or lower the learning "
-        "rate, and start again from a new or a saved learner"
-    )

@@ -1,0 +1,82 @@
+"""Today's recipe: backpropagation through time on batches, with Adam, and for the LSTM chrono initialisation."""
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor
+from torch.nn import functional
+
+from gatework import nn
+from gatework.experiments.protocols import Task
+from gatework.experiments.students import Student
+from gatework.experiments.tasks import Sequences
+from gatework.runtime.chain import Array
+
+UNITS = 16
+BATCH = 16
+RATE = 0.02
+HALVING = 500  # updates after which the rate has halved; it falls as 1 / updates
+EMBEDDING = 8  # more tokens than this are embedded at this width
+
+
+class Backpropagation(Student):
+    batch = BATCH
+
+    def __init__(self, task: Task, rng: Generator, *, plain: bool) -> None:
+        width = min(task.inputs, EMBEDDING)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(int(rng.integers(1 << 62)))
+            self._table = (
+                torch.randn(task.inputs, width, requires_grad=True) if task.inputs > width else torch.eye(width)
+            )
+            self._layer = nn.RNN(width, UNITS) if plain else nn.LSTM(width, UNITS, chrono=max(task.lag, 2))
+            self._readout = torch.nn.Linear(UNITS, task.outputs)
+        self._weights = [
+            w for w in (self._table, *self._layer.parameters(), *self._readout.parameters()) if w.requires_grad
+        ]
+        self._optimizer = torch.optim.Adam(self._weights, RATE, fused=True)
+        self._is_regression, self._updates = task.is_regression, 0
+
+    @property
+    def weight_count(self) -> int:
+        return sum(weight.numel() for weight in self._weights)
+
+    def train(self, data: Sequences) -> Array:
+        bounds, predictions = np.append(0, data.lengths.cumsum()), []
+        for first in range(0, len(data.lengths), BATCH):
+            lengths = data.lengths[first : first + BATCH]
+            rows = slice(bounds[first], bounds[first + len(lengths)])
+            batch = Sequences(
+                data.x[rows], lengths, data.y[rows if data.has_step_targets else slice(first, first + BATCH)]
+            )
+            outputs, targets = self._outputs(batch), torch.from_numpy(batch.y)
+            predictions.append(self._activated(outputs))
+            if np.isnan(batch.y).any():
+                is_known = ~targets.isnan()
+                outputs, targets = outputs[is_known], targets[is_known]
+            loss = functional.mse_loss if self._is_regression else functional.binary_cross_entropy_with_logits
+            self._optimizer.zero_grad()
+            loss(outputs, targets).backward()  # type: ignore[no-untyped-call]
+            torch.nn.utils.clip_grad_norm_(self._weights, 1.0, foreach=True)
+            self._optimizer.param_groups[0]["lr"] = RATE / (1 + self._updates / HALVING)
+            self._optimizer.step()
+            self._updates += 1
+        return np.concatenate(predictions)
+
+    @torch.no_grad()
+    def test(self, data: Sequences) -> Array:
+        return self._activated(self._outputs(data))
+
+    def _outputs(self, data: Sequences) -> Tensor:
+        times = np.arange(data.lengths.max())[:, None]
+        x = torch.from_numpy(data.x.take(data.starts + np.minimum(times, data.lengths - 1), 0))  # [time, batch, ...]
+        hidden = self._layer(x if x.is_floating_point() else functional.embedding(x, self._table))[0]
+        if data.has_step_targets:
+            chosen = hidden.transpose(0, 1)[torch.from_numpy(times < data.lengths).T]
+        else:
+            chosen = hidden[torch.from_numpy(data.lengths - 1), torch.arange(len(data.lengths))]
+        outputs: Tensor = self._readout(chosen)
+        return outputs
+
+    def _activated(self, outputs: Tensor) -> Array:
+        return (outputs.detach() if self._is_regression else outputs.detach().sigmoid()).numpy()

@@ -1,0 +1,75 @@
+"""Running the rows of the table, trial by trial."""
+
+import multiprocessing
+import os
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from typing import NamedTuple
+
+import numpy as np
+
+from gatework.experiments.catalogue import ROWS
+from gatework.experiments.rows import Row
+from gatework.online.learner import Diverged
+
+LONG_LAG = 500
+
+
+class Trial(NamedTuple):
+    seed: int
+    outcome: str  # "solved"; "failed", at the paper's own limit; "diverged"; or "cut short", at one of ours
+    sequences: int
+    test: float | None  # the protocol's measure
+    seconds: float  # of processor time
+    weights: int
+
+
+def default_seeds(row: Row) -> int:
+    return 3 if row.protocol.task.lag >= LONG_LAG else 10
+
+
+def run_trial(row: Row, seed: int, max_seconds: float) -> Trial:
+    """Time is the processor's, so that a busy machine gives the same outcomes."""
+    rng = np.random.default_rng(seed)
+    student = row.student(row.protocol.task, rng)
+    start, sequences, test = time.process_time(), 0, None
+    try:
+        for standing in row.protocol.attempt(student, rng):
+            sequences = standing.sequences
+            if standing.is_solved or sequences >= row.limit or time.process_time() - start >= max_seconds:
+                break
+        if standing.is_solved and sequences <= row.limit:
+            outcome = "solved"
+        else:
+            outcome = "failed" if row.give_up is not None and sequences >= row.give_up else "cut short"
+        test = standing.test()
+    except Diverged:
+        outcome = "diverged"
+    return Trial(seed, outcome, sequences, test, round(time.process_time() - start, 2), student.weight_count)
+
+
+def run_trials(wanted: Sequence[tuple[Row, int]], max_seconds: float, workers: int) -> Iterator[tuple[Row, Trial]]:
+    """Each row with each seed, in the order in which they finish."""
+    if min(workers, len(wanted)) == 1:
+        yield from ((row, run_trial(row, seed, max_seconds)) for row, seed in wanted)
+        return
+    others = set(multiprocessing.active_children())
+    with ProcessPoolExecutor(min(workers, len(wanted)), multiprocessing.get_context("spawn"), _prepare) as pool:
+        try:
+            rows = {pool.submit(_run_numbered, ROWS.index(row), seed, max_seconds): row for row, seed in wanted}
+            yield from ((rows[future], future.result()) for future in as_completed(rows))
+        except BaseException:  # or leaving the block would wait for every trial
+            for worker in set(multiprocessing.active_children()) - others:
+                worker.terminate()
+            raise
+
+
+def _prepare() -> None:
+    os.environ["OMP_NUM_THREADS"] = "1"  # torch is yet to be imported
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def _run_numbered(index: int, seed: int, max_seconds: float) -> Trial:
+    return run_trial(ROWS[index], seed, max_seconds)
