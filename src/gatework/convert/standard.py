@@ -17,6 +17,7 @@ Array = Any  # NumPy's or torch's
 
 GATES = {"LSTM": "iofg", "GRU": "zrn", "RNN": "h"}  # in ONNX's order, under the cells' names
 PEEPHOLES = ("peep_i", "peep_o", "peep_f")
+STARTS_KEY = "initial_states"  # in an exported model's metadata: JSON, with each state input's value at the start
 
 
 class Operator(NamedTuple):

@@ -1,0 +1,51 @@
+"""Convert a model to a gatework model file, to ONNX or to a native object, and check the result.
+
+IN is a gatework model, or an ONNX, Keras or PyTorch file. The ending of OUT chooses the format.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from gatework.cli.options import output_path, refuse_overwriting
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", type=Path, metavar="IN", help="a .safetensors, .onnx, .keras, .h5 or .pt file")
+    parser.add_argument("out", type=output_path, metavar="OUT", help="a .safetensors, .onnx or .o file")
+    parser.add_argument("--layer", metavar="NAME", help="take this one recurrent layer out of a larger model")
+    parser.add_argument(
+        "--option",
+        type=_option,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="say what IN does not, such as nonlinearity=relu; may be repeated",
+    )
+    parser.add_argument("--lengths", action="store_true", help="give an ONNX model an input for each row's length")
+    parser.add_argument("--target", help="for a native object: host (default), x86-64 or aarch64")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from gatework._conversion import convert
+
+    refuse_overwriting([arguments.source], [arguments.out])
+    written = convert(
+        arguments.source,
+        arguments.out,
+        arguments.layer,
+        dict(arguments.option),
+        lengths=arguments.lengths,
+        target=arguments.target,
+        say=lambda line: print(line, file=sys.stderr),
+    )
+    print(*written, sep="\n")
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"write NAME=VALUE, not {text!r}")
+    return name, json.loads(value.lower()) if value.lower() in ("true", "false") else value

@@ -1,0 +1,1 @@
+"""ONNX files as chains: the recurrent operators, and what exporters put around them."""

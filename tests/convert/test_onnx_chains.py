@@ -1,0 +1,192 @@
+"""Whole models, as torch's two exporters write them."""
+
+import numpy as np
+import pytest
+import torch
+from convert.conversions import assert_close, convert, in_onnx_runtime, normal, run
+from torch import nn
+
+import gatework as gw
+
+onnx = pytest.importorskip("onnx")
+pytest.importorskip("onnxruntime")
+pytestmark = pytest.mark.filterwarnings("ignore")  # the exporters' own
+
+functional = nn.functional
+
+
+class Model(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.start = body, nn.Parameter(torch.randn(1, 1, 4))
+        self.lstm, self.gru = nn.LSTM(3, 4, 2, batch_first=True), nn.GRU(3, 4, batch_first=True)
+        self.both, self.rnn = nn.LSTM(3, 2, 2, batch_first=True, bidirectional=True), nn.RNN(3, 4, nonlinearity="relu")
+        self.embedding, self.inner, self.head = nn.Embedding(7, 3), nn.Linear(3, 3), nn.Linear(4, 5)
+        self.norm, self.batch_norm, self.conv = nn.LayerNorm(4), nn.BatchNorm1d(4), nn.Conv1d(3, 3, 1)
+        for tensor in (*self.norm.parameters(), *self.batch_norm.parameters(), self.batch_norm.running_var):
+            nn.init.uniform_(tensor, 0.5, 1.5)
+
+    def forward(self, *inputs):
+        return self.body(self, *inputs)
+
+
+def exported(body, inputs, path, *, dynamic=True, dynamo=False, opset=17, **options):
+    model, names = Model(body).eval(), [f"input{index}" for index in range(len(inputs))]
+    options |= {"dynamic_axes": {"input0": {0: "batch", 1: "time"}}} if dynamic else {}
+    options |= {} if dynamo else {"opset_version": opset}
+    example = tuple(map(torch.from_numpy, inputs))
+    torch.onnx.export(model, example, path, input_names=names, dynamo=dynamo, verbose=False, **options)
+    return model
+
+
+def ends(y):
+    return torch.cat([y[:, -1, :2], y[:, 0, 2:]], 1)
+
+
+BODIES = {
+    "sequence": lambda m, x: m.head(m.lstm(x)[0]),
+    "last step": lambda m, x: m.head(m.lstm(x)[0][:, -1]).softmax(-1),
+    "last step by slice": lambda m, x: m.gru(x)[0][:, -1:].squeeze(1),
+    "squeezed state": lambda m, x: m.head(m.gru(x)[1].squeeze(0)),
+    "final state": lambda m, x: m.head(m.lstm(x)[1][0][-1]).log_softmax(1),
+    "both final states": lambda m, x: m.head(torch.cat([(h := m.both(x)[1][0])[-2], h[-1]], 1)),
+    "both ends": lambda m, x: m.head(ends(m.both(x)[0])),
+    "last step of both directions": lambda m, x: m.head(m.both(x)[0][:, -1]),
+    "first and last": lambda m, x: (y := m.gru(x)[0])[:, 0] * y[:, -1],
+    "directions added": lambda m, x: (y := m.both(x)[0])[..., :2] + y[..., 2:],
+    "two operators": lambda m, x: torch.cat([m.gru(x)[0], m.rnn(x.transpose(0, 1))[0].transpose(0, 1)], 2),
+    "rows merged": lambda m, x: m.head(m.gru(x)[0].reshape(-1, 4)).view(x.size(0), x.size(1), -1),
+    "zeros given": lambda m, x: m.lstm(x, (torch.zeros(2, x.size(0), 4), torch.zeros(2, x.size(0), 4)))[0],
+    "learnt start": lambda m, x: m.gru(x, m.start.repeat(1, x.size(0), 1))[0],
+    "scaled input": lambda m, x: m.gru(m.inner((x - torch.tensor([1.0, 2, 3])) / 2).tanh())[0].clamp(-0.2, 0.3),
+    "norms": lambda m, x: m.batch_norm(m.norm(m.gru(x)[0])[:, -1]),
+    "activations": lambda m, x: functional.leaky_relu(functional.gelu(functional.silu(3 * m.gru(x)[0])) - 0.2, 0.3),
+    "flipped": lambda m, x: m.gru(x.flip(1))[0].flip(1),
+    "mean over time": lambda m, x: m.head(m.gru(x)[0].mean(1)),
+    "max over time": lambda m, x: m.gru(x)[0].amax(1),
+    "with states": lambda m, x: (m.head((result := m.lstm(x))[0]), *result[1]),
+}
+
+
+def assert_same(model, path, x):
+    expected = model(torch.from_numpy(x))
+    assert_close(run(gw.load(path), x), (expected[0] if isinstance(expected, tuple) else expected).detach().numpy())
+
+
+@pytest.mark.parametrize("name", BODIES)
+@pytest.mark.parametrize(("shape", "dynamic", "opset"), [((2, 5), True, 17), ((4, 4), False, 11), ((1, 3), False, 20)])
+def test_a_chain_runs_at_any_shape(name, shape, dynamic, opset, tmp_path, capsys):
+    path = tmp_path / "model.onnx"
+    model = exported(BODIES[name], [normal(*shape, 3)], path, dynamic=dynamic, opset=opset)
+    assert_same(model, path, normal(3, 7, 3))
+    assert convert(path, tmp_path / "model.safetensors") == 0
+    assert "checked the import against ONNX Runtime" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["last step", "both final states", "norms"])
+def test_the_newer_exporter(name, tmp_path):
+    model = exported(BODIES[name], [normal(2, 5, 3)], tmp_path / "model.onnx", dynamic=False, dynamo=True)
+    assert_same(model, tmp_path / "model.onnx", normal(3, 7, 3))
+
+
+def test_the_idioms_of_tensorflows_exporter(tmp_path):
+    """Tokens as floats, sizes that pass through floats, and a dense layer on rows whose number is a product."""
+    model = onnx.parser.parse_model("""
+        <ir_version: 7, opset_import: ["": 13]>
+        model (float[N, T] x) => (float[N, T, 2] y)
+        <int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] four = {4}, float nought = {0}> {
+            tokens = Cast<to = 6>(x)
+            rows = Gather(table, tokens)
+            shape = Shape(rows)
+            floats = Cast<to = 1>(shape)
+            first = Slice(floats, zero, one, zero)
+            batch = Cast<to = 7>(first)
+            size = Concat<axis = 0>(batch, four)
+            filled = Expand(nought, size)
+            start = Unsqueeze(filled, zero)
+            steps = Transpose<perm = [1, 0, 2]>(rows)
+            all = GRU<hidden_size = 4, linear_before_reset = 1>(steps, w, r, "", "", start)
+            squeezed = Squeeze(all, one)
+            hidden = Transpose<perm = [1, 0, 2]>(squeezed)
+            free = Slice(shape, zero, two)
+            count = ReduceProd<axes = [0]>(free)
+            flat_shape = Concat<axis = 0>(count, four)
+            flat = Reshape(hidden, flat_shape)
+            product = MatMul(flat, kernel)
+            full_shape = Concat<axis = 0>(free, two)
+            y = Reshape(product, full_shape)
+        }""")
+    shapes = {"table": (7, 3), "w": (1, 12, 3), "r": (1, 12, 4), "kernel": (4, 2)}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(normal(*shape), name) for name, shape in shapes.items())
+    onnx.save(model, path := tmp_path / "model.onnx")
+    tokens = np.random.default_rng(0).integers(7, size=(3, 6))
+    assert_close(run(gw.load(path), tokens), in_onnx_runtime(path, {"x": tokens.astype(np.float32)})[0])
+    assert convert(path, tmp_path / "model.safetensors") == 0
+
+
+def test_tokens(tmp_path):
+    tokens = np.random.default_rng(0).integers(7, size=(3, 6))
+    model = exported(lambda m, x: m.head(m.gru(m.embedding(x))[0]), [tokens[:2, :4]], tmp_path / "model.onnx")
+    assert_same(model, tmp_path / "model.onnx", tokens)
+
+
+def test_a_model_of_one_step_with_its_states_runs_whole_sequences(tmp_path):
+    def body(m, x, h, c):
+        y, (h, c) = m.lstm(x, (h, c))
+        return m.head(y), h, c
+
+    path, x, (h, c) = tmp_path / "model.onnx", normal(6, 3), np.zeros((2, 2, 1, 4), np.float32)
+    exported(body, [x[None, :1], h, c.copy()], path, dynamic=False)
+    for step, ours in zip(x, run(gw.load(path), x), strict=True):
+        y, h, c = in_onnx_runtime(path, {"input0": step[None, None], "input1": h, "input2": c})
+        assert_close(ours, y[0, 0])
+
+
+def test_lengths_stay_the_callers(tmp_path):
+    def body(m, x, lengths):
+        h = m.both(nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True))[1][0]
+        return m.head(torch.cat([h[-2], h[-1]], 1))
+
+    path, x, lengths = tmp_path / "model.onnx", normal(3, 5, 3), np.array([5, 3, 1])
+    exported(body, [x, lengths], path)
+    assert_close(run(gw.load(path), x, lengths=lengths), in_onnx_runtime(path, {"input0": x, "input1": lengths})[0])
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda m, x: m.gru(m.conv(x.transpose(1, 2)).transpose(1, 2))[0], "Conv is not a supported operator"),
+        (lambda m, x: m.gru(x)[0][..., :3] + x, "skip connections"),
+        (lambda m, x: m.gru(x)[0].flatten(1), "mixes one with the features"),
+        (lambda m, x: m.gru(x)[0][:, 2], "other than the first or the last"),
+        (lambda m, x: m.gru(x)[0][:, :500], "other than the first or the last"),
+        (lambda m, x: m.gru(x)[0][:, -500:], "other than the first or the last"),
+        (lambda m, x: m.gru(x)[0][-1], "across the batch"),
+        (lambda m, x: m.gru(x)[0].softmax(1), "Softmax node"),
+        (lambda m, x: (y := m.gru(x)[0]) - y.mean(0), "across the batch"),
+        (lambda m, x: m.gru(x)[0].sum(1) / x.size(1), "size of a tensor"),
+        (lambda m, x: m.head(m.lstm(x)[1][1][-1]), "final state that is not the layer's output"),
+        (lambda m, x: m.gru(x, m.lstm(x)[1][0][-1:])[0], "initial_h is computed from the data"),
+        (lambda m, x: (y := m.gru(x)[0].relu(), m.head(y)), "output=NAME"),
+    ],
+)
+def test_anything_else_is_refused_and_the_layers_are_listed(body, message, tmp_path):
+    exported(body, [normal(2, 5, 3)], tmp_path / "model.onnx")
+    with pytest.raises(ValueError, match=f"{message}.*layer=NAME.*'/(gru|lstm)/"):
+        gw.load(tmp_path / "model.onnx")
+
+
+def test_one_layer_or_one_output_can_be_chosen(tmp_path):
+    def body(m, x):
+        y = m.gru(m.inner(x))[0]
+        return y.relu(), m.head(y)
+
+    path, x = tmp_path / "model.onnx", torch.from_numpy(normal(3, 7, 3))
+    model = exported(body, [normal(2, 5, 3)], path, output_names=["a", "b"], do_constant_folding=False)
+    assert_close(run(gw.load(path, output="b"), x), model(x)[1].detach().numpy())
+    assert_close(run(gw.load(path, layer="/gru/GRU"), x), model.gru(x)[0].detach().numpy())
+    with pytest.raises(ValueError, match=r"no recurrent layer 'gru'.*'/gru/GRU'"):
+        gw.load(path, layer="gru")
+    with pytest.raises(ValueError, match="no option 'activation'"):
+        gw.load(path, activation="relu")
