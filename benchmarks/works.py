@@ -190,7 +190,7 @@ def inference(shape):
 
 
 def stepping(batch, hidden, mode):
-    """One step. `mode` is "no gradients", "recording" (forward only), or "training" (ten steps, and back through them)."""
+    """One step. `mode` is "no gradients", "recording" (forward only), or "training" (ten steps and back)."""
     torch.manual_seed(0)
     ours, theirs = gw.nn.LSTM(hidden, hidden), torch.nn.LSTMCell(hidden, hidden)
     ours.load_state_dict({f"{name}_l0": value for name, value in theirs.state_dict().items()})
@@ -219,7 +219,7 @@ def stepping(batch, hidden, mode):
 
 
 def options_training(shape):
-    """Our own LSTM with each option. The options change the results, so the tests, not this, hold them to a reference."""
+    """Our own LSTM with each option. They change the results, so only the tests hold them to a reference."""
     x, gradient = _data(shape)
     plain = gw.nn.LSTM(shape.inputs, shape.hidden)
     settings = [{"peephole": True}, {"recurrent_dropout": 0.2}, {"zoneout": 0.1}, {"layer_norm": True}]

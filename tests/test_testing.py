@@ -6,6 +6,7 @@ import torch
 import gatework as gw
 from gatework.cpu import maths
 from gatework.graph import derivative
+from gatework.runtime import Stream
 from gatework.testing import check, check_cell
 
 
@@ -21,6 +22,7 @@ def test_a_planted_wrong_gradient_is_caught(monkeypatch):
 
 
 def test_a_gradient_that_all_back_ends_get_wrong_is_caught(monkeypatch):
+    monkeypatch.setitem(derivative.RULES, "tanh", lambda y, g, v: [g * (1 - y * y + 1e-4)])
     monkeypatch.setattr(torch, "tanh", lambda v, tanh=torch.tanh: tanh(v) + 1e-4 * (v - v.detach()))
     with pytest.raises(AssertionError, match="finite differences"):
         check_cell(fresh_cell(1.002))
@@ -34,11 +36,19 @@ def test_a_planted_wrong_result_is_caught(monkeypatch):
 
 def test_triton_is_checked_where_it_can_run(monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr(check, "_back_ends", lambda: [("triton", "cpu")])  # in its interpreter
+    from gatework.gpu.passes import general_only
+
+    monkeypatch.setattr(check, "_back_ends", lambda: [("triton", "cpu", general_only)])  # in its interpreter
     monkeypatch.setattr(check, "_MODES", [(torch.float64, True)])
     monkeypatch.setitem(derivative.RULES, "tanh", lambda y, g, v: [g * (1 - y * y * 0.9999)])
     with pytest.raises(AssertionError, match="back end 'triton': the gradient of"):
         check_cell(fresh_cell(1.004))
+
+
+def test_a_wrong_streaming_kernel_is_caught(monkeypatch):
+    monkeypatch.setattr(Stream, "run", lambda *arguments, run=Stream.run: run(*arguments) * 1.001)
+    with pytest.raises(AssertionError, match="back end 'stream'"):
+        check_cell(gw.cells.rnn)
 
 
 def test_equations_that_give_nan_are_reported():

@@ -1,11 +1,10 @@
 """A whole call, as each thread runs it: pack the weights, take rows through time, and add up the teams' gradients."""
 
-
 from gatework.cpu.arguments import PACK, Arguments
+from gatework.cpu.gradients import add, clear
 from gatework.cpu.ir import Function, Module, Pointer, Value, share
 from gatework.cpu.layout import Layout
 from gatework.cpu.packing import pack_block
-from gatework.cpu.products import add, clear
 from gatework.cpu.target import Target
 from gatework.cpu.team import Team, denormals_flushed
 from gatework.cpu.time_loop import block_start, run_team

@@ -30,8 +30,8 @@ def check_lengths(lengths: Table, steps: int) -> None:
     outside = np.flatnonzero((lengths < 0) | (lengths > steps))
     if outside.size:
         raise ValueError(
-            f"lengths[{outside[0]}] is {lengths.flat[outside[0]]}, but a length must be from 0 to the input's {steps} steps. "
-            "Check the lengths, and which axis is time"
+            f"lengths[{outside[0]}] is {lengths.flat[outside[0]]}, but a length must be from 0 to the input's "
+            f"{steps} steps. Check the lengths, and which axis is time"
         )
 
 
@@ -68,7 +68,7 @@ def grid_orders(shape: tuple[int, ...], corners: int) -> tuple[Table, ...]:
     """A raster scan from each corner. Bit `axis` of a corner's number says that it runs backwards along that axis."""
     points = np.arange(math.prod(shape), dtype=np.int64).reshape(shape)
     flips = ([axis for axis in range(len(shape)) if corner >> axis & 1] for corner in range(corners))
-    return tuple(np.flip(points, axes).flatten() for axes in flips)
+    return tuple(np.flip(points, tuple(axes)).flatten() for axes in flips)
 
 
 def grid(shape: tuple[int, ...], batch: int, corners: int) -> Extent:

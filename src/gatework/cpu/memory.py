@@ -35,7 +35,7 @@ def _give_back(buffer: Bytes) -> None:
 
 def borrow(size: int) -> Bytes:
     """`size` bytes on a cache line. They return to the pool once nothing refers to the array, or to a view of it."""
-    by_size = sorted(list(_idle.values()), key=len)
+    by_size = sorted(_idle.copy().values(), key=len)
     for buffer in by_size:
         if size <= buffer.size <= 4 * size and _idle.pop(id(buffer), None) is not None:
             break
@@ -48,9 +48,7 @@ def borrow(size: int) -> Bytes:
                 _idle.pop(id(buffer), None)
         del by_size
         buffer = _aligned(size + size // 8)
-    loan = np.frombuffer(
-        memoryview(buffer.data)[:size], np.uint8
-    )  # through a memoryview, so that it is its views' base
+    loan = np.frombuffer(memoryview(buffer.data)[:size], np.uint8)  # unlike a slice, this is its own views' base
     weakref.finalize(loan, _give_back, buffer).atexit = False
     return loan
 

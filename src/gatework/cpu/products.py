@@ -1,7 +1,7 @@
 """Matrix products in register tiles.
 
     rows      rows of the batch, from one step or from several
-    depth     the axis that is summed over: the operands' units, or for a weight's gradient, the rows
+    depth     the axis that is summed over: the operands' units
     vectors   the results' units, in SIMD vectors; each result starts on a new vector
     panel     as many vectors as a tile is wide
 
@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from gatework.cpu.ir import Function, Int, Matrix, Pointer, Value, Variable, round_up, share
+from gatework.cpu.ir import Function, Int, Matrix, Pointer, Value, Variable, round_up
 from gatework.cpu.target import Target
 
 _CHAINS = 8  # multiply-adds that must be independent to hide their latency
@@ -31,7 +31,7 @@ def largest_tile(target: Target) -> Tile:
     return Tile(6, 4) if target.registers >= 32 else Tile(6 if target.has_fma else 4, 2)
 
 
-def _balanced(count: int, most: int) -> int:
+def balanced(count: int, most: int) -> int:
     """The size of the fewest, most nearly equal parts of `count` that are no larger than `most`."""
     return -(-count // -(-count // most))
 
@@ -47,7 +47,7 @@ class Packing(NamedTuple):
     @classmethod
     def of(cls, depths: Sequence[int], widths: Sequence[int], target: Target, lanes: int) -> "Packing":
         vectors = sum(-(-width // lanes) for width in widths)
-        return cls(tuple(depths), vectors, _balanced(vectors, largest_tile(target).vectors), lanes)
+        return cls(tuple(depths), vectors, balanced(vectors, largest_tile(target).vectors), lanes)
 
     @property
     def panels(self) -> int:
@@ -99,8 +99,9 @@ class Sums:
                     )
                 if row not in left:
                     left[row] = scalar(row, step).load(1).splat(lanes)
-                variable = copy[row, column]
-                sums[variable] = left[row].fma(right[column], sums[variable] if variable in sums else variable.value)
+                if (variable := copy[row, column]) not in sums:
+                    sums[variable] = variable.value
+                sums[variable] = left[row].fma(right[column], sums[variable])
         for variable, value in sums.items():
             variable.value = value
 
@@ -194,7 +195,7 @@ def _side_by_side(shape: Shape, target: Target) -> Iterator[tuple[int, int]]:
     """For each number of rows too small to fill a tile, how many panels it takes at once."""
     whole, sums = shape.packing.vectors // shape.packing.panel, min(math.prod(largest_tile(target)), _WIDE)
     for rows in range(1, 4) if shape.sequential and whole > 1 else ():
-        if (count := _balanced(whole, max(sums // (rows * shape.packing.panel), 1))) > 1:
+        if (count := balanced(whole, max(sums // (rows * shape.packing.panel), 1))) > 1:
             yield rows, count
 
 
@@ -231,87 +232,3 @@ def _tile(
         following += depth * (stride // 4)
     for row, vector, value in sums.totals():
         result.at(row, vector * code.lanes).store(value)
-
-
-def add_outer(
-    code: Function,
-    size: tuple[int, int],
-    strides: tuple[int, int],
-    depth: Value,
-    overwrite: Value,
-    member: Value,
-    members: Value,
-    gradient: Pointer,
-    left: Pointer,
-    right: Pointer,
-) -> None:
-    """gradient += leftᵀ · right, over `depth` rows: this member's share of a block of `size` in a weight's gradient."""
-    (height, width), (gradient_stride, stride), lanes = size, strides, code.lanes
-    largest = largest_tile(code.module.target)
-    panel = _balanced(-(-width // lanes), largest.vectors)
-    tall = _balanced(height, min(largest.rows * largest.vectors // panel, 16))
-    first, last = share(-(-height // tall), member, members)
-    for column, count in code.spans(width, panel * lanes):
-        with code.loop(first, last) as index:
-            row = index * tall
-            for rows in sorted({tall, height % tall} - {0}):
-                with code.when((height - row).at_most(tall).equals(rows)):
-                    block = Matrix(gradient, gradient_stride).at(row, column)
-                    code.invoke(
-                        _outer_tile, (rows, count, strides), depth, overwrite, block, left + row, right + column
-                    )
-
-
-def _outer_tile(
-    code: Function,
-    rows: int,
-    width: int,
-    strides: tuple[int, int],
-    depth: Value,
-    overwrite: Value,
-    corner: Pointer,
-    left: Pointer,
-    right: Pointer,
-) -> None:
-    block, stride, lanes = Matrix(corner, strides[0]), strides[1], code.lanes
-    sums = Sums(code, Tile(rows, -(-width // lanes)))
-    for row in range(rows):
-        for column in range(0, width, 64 // code.module.itemsize):
-            block.at(row, column).prefetch(write=True)
-    with code.loop(0, depth) as index:
-        scalars = left + index * stride
-        sums.add(1, lambda row, _: scalars + row, Matrix(right + index * stride, stride).at)
-    for is_first in (True, False):
-        with code.when(overwrite.equals(int(is_first))):
-            for row, vector, value in sums.totals():
-                place, count = block.at(row, vector * lanes), min(lanes, width - vector * lanes)
-                place.store(value if is_first else place.load(count, lanes) + value, count)
-
-
-def add_total(code: Function, width: int, stride: int, depth: Value, gradient: Pointer, values: Pointer) -> None:
-    """gradient += the sum of `depth` rows of `values`."""
-    for column, count in code.spans(width, 4 * code.lanes):
-        lanes = round_up(count, code.lanes)
-        sums = Variable(code, code.filled(0, lanes))
-        with code.loop(0, depth) as row:
-            sums.value += Matrix(values, stride).at(row, column).load(lanes)
-        place = gradient + column
-        place.store(place.load(count, lanes) + sums.value, count)
-
-
-def _spans(code: Function, start: Value, stop: Value) -> Iterator[tuple[Int, int]]:
-    index = Variable(code, start)
-    for count in (code.lanes, 1):
-        with code.repeat_while(lambda: index.value + count <= stop):  # noqa: B023
-            yield index.value, count
-            index.value += count
-
-
-def clear(code: Function, start: Value, stop: Value, values: Pointer) -> None:
-    for index, count in _spans(code, start, stop):
-        (values + index).store(code.filled(0, count))
-
-
-def add(code: Function, start: Value, stop: Value, totals: Pointer, values: Pointer) -> None:
-    for index, count in _spans(code, start, stop):
-        (totals + index).store((totals + index).load(count) + (values + index).load(count))

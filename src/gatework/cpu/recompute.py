@@ -5,8 +5,8 @@ span forward again, onto a short tape that stays in the cache, and then back.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
 
 from gatework.cpu import memory
 from gatework.cpu.extent import Extent
@@ -33,7 +33,8 @@ def _checkpoint(passes: Passes, extent: Extent, start: Slot | int, number: int) 
     return [start.after(number * size + offset) for offset in offsets]
 
 
-class Forward(NamedTuple):
+@dataclass(frozen=True)
+class Forward:
     """Called like a Launch. `passes` is the forward pass alone."""
 
     passes: Passes
@@ -53,7 +54,8 @@ class Forward(NamedTuple):
                 states = after
 
 
-class Backward(NamedTuple):
+@dataclass(frozen=True)
+class Backward:
     """Called like a Launch."""
 
     passes: Passes

@@ -10,7 +10,7 @@ from gatework.cpu.arguments import Arguments
 from gatework.cpu.ir import Function, Int, Matrix, Pointer, Value, Variable
 from gatework.cpu.layout import TABLE_COLUMNS, Layout
 from gatework.graph import masks
-from gatework.graph.node import Node
+from gatework.graph.node import Node, Span
 from gatework.graph.stages import Loop, is_splat
 
 # A loop takes this many vectors at a time. Sigmoid and tanh are long chains, which would leave the processor waiting.
@@ -26,7 +26,7 @@ class Rows(NamedTuple):
     """The rows that a stage works on: one step's, or a whole chunk's."""
 
     arguments: Arguments
-    count: Value
+    size: Value  # how many
     table: Pointer  # for each row: its position in time, its place in the batch, and its row of the tape
     chunk: Pointer
     step: Pointer
@@ -50,7 +50,7 @@ class Row:
         self.layout: Layout = rows.arguments.layout
         entry = rows.table + index * TABLE_COLUMNS
         self.position, self.place = entry[0], entry[1]
-        self._tape = self.arguments.tape + entry[2] * self.layout.tape_stride
+        self._tape: Pointer = self.arguments.tape + entry[2] * self.layout.tape_stride
 
     def kept(self, node: Node) -> Pointer:
         return self.rows.matrix(node).at(self.index)
@@ -62,7 +62,8 @@ class Row:
         if node.op == "input":
             return self.arguments.inputs[node].at(self.position, self.place)
         if node.op == "vector":
-            return self.arguments.parameters[node.attribute.parameter] + node.attribute.start
+            span: Span = node.attribute
+            return self.arguments.parameters[span.parameter] + span.start
         return self.tape(node.attribute) if node.op == "saved" else self.kept(node)
 
 

@@ -8,7 +8,7 @@ rows are sorted by length: those alive at any step are its first few, and the ot
 from functools import partial
 from itertools import accumulate
 
-from gatework.cpu import products
+from gatework.cpu import gradients, products
 from gatework.cpu.arguments import UNPACKED, Arguments
 from gatework.cpu.ir import Function, Int, Matrix, Pointer, Value, Variable, round_up, share
 from gatework.cpu.layout import TABLE_COLUMNS, Layout
@@ -42,7 +42,7 @@ def run_team(
             for name in layout.gradient_sizes:
                 if name in layout.overwritten:
                     code.invoke(
-                        products.clear,
+                        gradients.clear,
                         (),
                         *share(layout.gradient_sizes[name], member, members),
                         arguments.gradient(index, name),
@@ -92,7 +92,7 @@ class _Group:
             with code.loop(first_step, done.value) as step:
                 rows = self.step_rows(offset.value, self.time(step, steps))
                 self.run_phase(DURING, rows, backwards=step & 1)
-                offset.value += rows.count
+                offset.value += rows.size
             self.run_phase(AFTER, chunk)
             self.add_gradients(chunk, is_first.value)
             is_first.value = 0
@@ -190,7 +190,7 @@ class _Group:
             if stage.products:
                 self.team.wait()
             if stage.rows:
-                first, last = self.mine(rows.count)
+                first, last = self.mine(rows.size)
                 for work in stage.rows:
                     with self.code.loop(first, last) as index:
                         if isinstance(work, Loop):
@@ -204,21 +204,15 @@ class _Group:
         operands = [rows.matrix(node) for node in group.operands]
         result = rows.matrix(group.state or group.results[0])
         with code.when(weights.differs(UNPACKED)):
-            strides = tuple(operand.stride for operand in operands)
             packing, fetch, soon = layout.packings[group], 0, self.chunk
-            if group == layout.longest_product:  # this step's part of the tape, or going backwards, the next step's
-                fetch = -(-layout.tape_stride // packing.panels)
-                soon = (
-                    self.arguments.tape + (rows.table[2] - rows.count * self.program.is_backward) * layout.tape_stride
-                )
+            if group == layout.longest_product:  # fetch this step's part of the tape, or going backwards, the next's
+                fetch, tape_row = -(-layout.tape_stride // packing.panels), rows.table[2]
+                soon = self.arguments.tape + (tape_row - rows.size * self.program.is_backward) * layout.tape_stride
+            strides = tuple(operand.stride for operand in operands)
             shape = products.Shape(packing, strides, result.stride, group.accumulate, sequential, fetch)
-            pointers = (
-                soon,
-                self.arguments.packed + layout.packed_starts[group],
-                result.start,
-                *(m.start for m in operands),
-            )
-            code.invoke(products.multiply, [shape], rows.count, *self.mine(packing.panels), backwards, *pointers)
+            pointers = [soon, self.arguments.packed + layout.packed_starts[group], result.start]
+            pointers += [operand.start for operand in operands]
+            code.invoke(products.multiply, [shape], rows.size, *self.mine(packing.panels), backwards, *pointers)
         if not layout.can_skip_packing:
             return
         with code.when(weights.equals(UNPACKED)):
@@ -231,7 +225,7 @@ class _Group:
                     pointers += [operand.start, matrix.start]
                 constants = node.width, tuple(terms), result.stride, group.accumulate
                 body = multiply_unpacked_transposed if node.attribute[0].transposed else multiply_unpacked
-                code.invoke(body, constants, rows.count, self.team.member, self.team.members, *pointers)
+                code.invoke(body, constants, rows.size, self.team.member, self.team.members, *pointers)
 
     def add_gradients(self, rows: Rows, is_first: Value) -> None:
         code, layout, team = self.code, self.layout, self.team
@@ -245,12 +239,12 @@ class _Group:
             constants = (left.width, right.width), (matrix.stride, layout.chunk_stride)
             pointers = matrix.start, rows.matrix(left).start, rows.matrix(right).start
             overwrite = is_first if block.parameter in layout.overwritten else 0
-            code.invoke(products.add_outer, constants, rows.count, overwrite, team.member, team.members, *pointers)
+            code.invoke(gradients.add_outer, constants, rows.size, overwrite, team.member, team.members, *pointers)
         for span, value in self.program.totals:
             with code.when(
                 team.member.equals(code.integer(list(self.program.parameters).index(span.parameter)) % team.members)
             ):
-                pointers = gradient(span.parameter) + span.start, rows.matrix(value).start
-                code.invoke(products.add_total, (value.width, layout.chunk_stride), rows.count, *pointers)
+                ends = gradient(span.parameter) + span.start, rows.matrix(value).start
+                code.invoke(gradients.add_total, (value.width, layout.chunk_stride), rows.size, *ends)
         if layout.gradient_sizes:
             team.wait()

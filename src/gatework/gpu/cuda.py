@@ -85,4 +85,4 @@ def run_and_capture(launch: Callable[[], None]) -> Callable[[], None]:
 @cache
 def _side_stream(current: torch.cuda.Stream) -> torch.cuda.Stream:
     """A graph keeps the cuBLAS workspace of the stream that captured it, so graphs that may overlap need their own."""
-    return torch.cuda.Stream(current.device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(current.device)

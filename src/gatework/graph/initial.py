@@ -39,5 +39,6 @@ def initial_value(name: str, initials: Initials, shape: tuple[int, ...], rng: np
     except (TypeError, ValueError):
         found = f"shape {value.shape}" if hasattr(value, "shape") else f"{value!r:.60}"
         raise ValueError(
-            f"the initial value of {name!r} must be a number, an array of shape {shape} or init(rng, shape); got {found}"
+            f"the initial value of {name!r} must be a number, an array of shape {shape} or init(rng, shape); "
+            f"got {found}"
         ) from None

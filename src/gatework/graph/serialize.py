@@ -3,7 +3,7 @@
 import copyreg
 import json
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from gatework.graph.graph import MAX_NODES, Graph, State
@@ -56,7 +56,7 @@ def _read(data: Any) -> Graph:
     if len(data["nodes"]) > MAX_NODES:
         raise ValueError(f"it has more than {MAX_NODES:,} operations")
     for op, width, args, attribute in data["nodes"]:
-        read = _ATTRIBUTES.get(_exactly(str, op), lambda value: _exactly(type(None), value))
+        read = _ATTRIBUTES.get(_exactly(str, op), partial(_exactly, type(None)))
         nodes.append(Node(op, _whole(width), [node(arg) for arg in args], read(attribute)))
     return Graph(
         name=_exactly(str, data["name"]),

@@ -27,8 +27,8 @@ def accelerate(model: Model) -> Model:
             layer._set_up()
         elif isinstance(layer, tuple(_REPLACEMENTS)):
             warnings.warn(
-                f"{name or 'the model'} is a {type(layer).__name__}, a subclass of one of torch's layers, and is left as it "
-                "is. Derive it from gatework's layer instead, or accelerate before adding a parametrization",
+                f"{name or 'the model'} is a {type(layer).__name__}, a subclass of one of torch's layers, and is "
+                "left as it is. Derive it from gatework's layer instead, or accelerate before adding a parametrization",
                 stacklevel=2,
             )
     return model

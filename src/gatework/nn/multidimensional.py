@@ -78,7 +78,7 @@ class _Multidimensional(torch.nn.Module):
         tensors = precision.widened(Tensors(inputs, (), parameters), dtype)
         run = recording.runner(self, Batch(x, None, batch_first=False))
         (y,) = run(Scan(variant.text, corners, grid=shape), tensors)
-        return y.to(model.dtype).permute(1, 2, 0).unflatten(2, shape)
+        return torch.unflatten(y.to(model.dtype).permute(1, 2, 0), 2, shape)
 
     def extra_repr(self) -> str:
         return f"{self.input_size}, {self.hidden_size}" + ("" if self.multidirectional else ", multidirectional=False")

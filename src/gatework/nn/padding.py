@@ -16,4 +16,4 @@ def valid_steps(name: str, lengths: Any, batch: int, steps: int, device: torch.d
     if not torch.compiler.is_compiling() and (wrong := (lengths < 0) | (lengths > steps)).any():
         sample = int(wrong.nonzero()[0])
         raise ValueError(f"{name} must be from 0 to {steps}, but sample {sample} has {int(lengths[sample])}")
-    return torch.arange(steps, device=device) < lengths.to(device)[:, None]
+    return torch.arange(steps, device=device).lt(lengths.to(device)[:, None])

@@ -81,8 +81,8 @@ def set_memory(
 ) -> None:
     """Set the biases of the gate that keeps the state, and of the gate that writes to it. Each is a sum of its parts.
 
-    With `chrono`, b_f = log U[1, chrono - 1] and b_i = -b_f (Tallec & Ollivier 2018). If the cell keeps whatever it does
-    not write, it has no `forget` parts, and `forget_bias` too goes to the other gate, negated.
+    With `chrono`, b_f = log U[1, chrono - 1] and b_i = -b_f (Tallec & Ollivier 2018). If the cell keeps whatever it
+    does not write, it has no `forget` parts, and `forget_bias` too goes to the other gate, negated.
     """
     bias = torch.empty_like((forget or write)[0])
     bias = bias.fill_(forget_bias or 0) if chrono is None else bias.uniform_(1, chrono - 1).log_()

@@ -17,7 +17,7 @@ from gatework.nn.scan.call import Scan, Tensors
 
 
 class Recorder:
-    """What one call of `layer` computed. Each value is [layers * directions, the input's time and batch axes, units]."""
+    """What one call of `layer` computed. Each value is [layers * directions, time and batch axes, units]."""
 
     def __init__(self, layer: torch.nn.Module, *, gradients: bool) -> None:
         self.layer, self._has_probes = layer, gradients

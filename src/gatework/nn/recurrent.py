@@ -47,10 +47,10 @@ class Recurrent(Stack):
             traced += [trace(cell, first.outputs[0].width * (2 if bidirectional else 1), hidden_size)] * (
                 num_layers - 1
             )
-            upper = traced[1].training
-            if [s.node for s in upper.states] != [s.node for s in first.states] or upper.outputs[
-                0
-            ].width != first.outputs[0].width:
+            widths = [
+                [n.width for n in (g.outputs[0], *(s.node for s in g.states))] for g in (first, traced[1].training)
+            ]
+            if widths[0] != widths[1]:
                 raise ValueError(
                     f"the widths of cell {first.name} depend on its input's, so its layers cannot be stacked here"
                 )

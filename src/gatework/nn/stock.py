@@ -166,7 +166,7 @@ class LSTM(Stock):
 class GRU(Stock):
     """`torch.nn.GRU`, with its arguments, parameters and results. See `gw.cells.gru` for the equations.
 
-    `reset_after=False` gives the original paper's cell. `forget_bias` and `chrono` act on the update gate, which is what
+    `reset_after=False` gives the original paper's cell. `forget_bias` and `chrono` act on the update gate, which
     keeps the state. The other options are `gw.nn.LSTM`'s.
     """
 

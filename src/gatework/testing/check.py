@@ -1,6 +1,7 @@
 """`check_cell`: a cell's layers, on each back end, against the oracle."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import product
 from typing import Any
 
@@ -13,6 +14,8 @@ from gatework.graph.trace import Cell, trace
 from gatework.nn.multidimensional import Recurrent2D
 from gatework.nn.recurrent import Recurrent
 from gatework.nn.variants import Variant
+from gatework.runtime import Network
+from gatework.runtime.chain import Chain, Direction, Recurrence
 from gatework.testing.oracle import Array, Images, Oracle, Sequences
 
 _STEPS, _LENGTHS, _IMAGE = 5, (3, 5, 0, 1), (2, 3)
@@ -31,19 +34,25 @@ def check_cell(cell: Cell, input_size: int | None = None, hidden_size: int = 12,
     """
     input_size, axes = _fit(cell, input_size, hidden_size)
     with torch.random.fork_rng(devices=range(torch.cuda.device_count())), torch.inference_mode(False):
-        for (name, device), (dtype, training) in product(_back_ends(), _MODES):
+        for (name, device, schedule), (dtype, training) in product(_back_ends(), _MODES):
             case = _Case(cell, (input_size, hidden_size), axes, device, dtype, training, seed)
-            reference, gradients = case.check_results("reference"), case.check_results(name)
+            with schedule():
+                reference, gradients = case.check_results("reference"), case.check_results(name)
             for key, gradient in gradients.items():
                 case.check_close(name, f"the gradient of {key}", gradient, reference[key], "the reference's")
             if dtype is torch.float64:
                 case.check_slopes(name, gradients)
+            if device == "cpu" and not (training or axes):
+                case.check_stream()
 
 
-def _back_ends() -> list[tuple[str, str]]:
-    """The compiled back ends that can run here, each with its device."""
-    has_triton = torch.cuda.is_available() and cuda.obstacle(torch.device("cuda")) is None
-    return [("auto", "cpu"), *[("triton", "cuda")] * has_triton]
+def _back_ends() -> list[tuple[str, str, Callable[[], AbstractContextManager[Any]]]]:
+    """The compiled back ends that can run here, each with its device and a block that picks its schedule."""
+    if not torch.cuda.is_available() or cuda.obstacle(torch.device("cuda")):
+        return [("auto", "cpu", nullcontext)]
+    from gatework.gpu.passes import general_only
+
+    return [("auto", "cpu", nullcontext), ("triton", "cuda", nullcontext), ("triton", "cuda", general_only)]
 
 
 def _fit(cell: Cell, input_size: int | None, hidden_size: int) -> tuple[int, int | None]:
@@ -75,7 +84,7 @@ class _Case:
         self._dtype, self._seed, self._rng = dtype, seed, np.random.default_rng(seed)
         self._title = f"cell {cell.__name__}, in {'training' if training else 'evaluation'} and {dtype}"
         traced, batch = trace(cell, *sizes, axes), len(_LENGTHS)
-        graph = traced.training if training else traced.evaluation
+        self._graph = graph = traced.training if training else traced.evaluation
         torch.manual_seed(seed)
         self._layer: torch.nn.Module
         self._options: dict[str, Any] = {}
@@ -127,6 +136,16 @@ class _Case:
         gradients = torch.autograd.grad(loss, list(self._tensors.values()), materialize_grads=True)
         return dict(zip(self._tensors, map(_array, gradients), strict=True))
 
+    def check_stream(self) -> None:
+        """The runtime's kernels, on the longest row, from its initial state in the forward direction."""
+        arrays = {name: tensor.numpy() for name, tensor in self._tensors.items()}
+        weights = {name: arrays[f"layers.0.{name}"] for name in self._graph.parameters}
+        chain, row = Chain((Recurrence((Direction(self._graph, weights),)),)), _LENGTHS.index(_STEPS)
+        state = {name: arrays[f"hx[{index}]"][0, row] for index, name in enumerate(chain.state_names)}
+        found = Network(chain).stream(state).run(arrays["input"][:, row])
+        expected = self._oracle.results[0][:, row, : found.shape[1]]
+        self.check_close("stream", "the output", found, expected, "the interpreter's")
+
     def check_slopes(self, name: str, gradients: dict[str, Array]) -> None:
         for key, gradient in gradients.items():
             direction = self._rng.normal(size=gradient.shape)
@@ -138,7 +157,7 @@ class _Case:
                 )
 
     def check_close(self, name: str, what: str, found: Array, expected: Array, whose: str) -> None:
-        error = np.linalg.norm(found - expected) / max(np.linalg.norm(expected), 1)
+        error = np.linalg.norm(found - expected) / max(float(np.linalg.norm(expected)), 1)
         if not error <= _TOLERANCES[self._dtype]:
             raise AssertionError(f"{self._title}, on back end {name!r}: {what} differs from {whose} by {error:.1e}")
 

@@ -90,8 +90,8 @@ def check(scan: Scan, tensors: Tensors) -> None:
     for tensor, shape in zip(flat, shapes, strict=True):
         if tensor.shape != shape or tensor.dtype is not dtype or tensor.device != device:
             raise MismatchError(
-                f"expected {_role(scan, tensors, tensor)} to be {dtype} {list(shape)} on {device}, like the layer and its "
-                f"input; got {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+                f"expected {_role(scan, tensors, tensor)} to be {dtype} {list(shape)} on {device}, like the layer "
+                f"and its input; got {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
             )
 
 

@@ -1,6 +1,6 @@
 """The kernels in torch's autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from operator import attrgetter
 from typing import Any
@@ -42,7 +42,7 @@ class _Scan(torch.autograd.Function):
 
 
 # `Function.apply` first looks out for torch.func, which never gets this far, and that costs as much as a small step.
-_apply = super(torch.autograd.Function, _Scan).apply  # type: ignore[misc]
+_apply: Callable[..., Sequence[Tensor]] = super(torch.autograd.Function, _Scan).apply
 
 
 def run(scan: Scan, tensors: Tensors) -> Sequence[Tensor]:
@@ -57,8 +57,8 @@ def run(scan: Scan, tensors: Tensors) -> Sequence[Tensor]:
         needs = tuple(map(_NEEDS_GRADIENT, flat))
         if True in needs:
             wanted = _wanted(needs, len(inputs), len(states))
-            return _apply((kernels, scan, tensors, wanted), *flat)  # type: ignore[no-any-return]
-    return kernels.forward(scan, tensors, None)[0]
+            return _apply((kernels, scan, tensors, wanted), *flat)
+    return kernels.forward(scan, tensors, None)[0]  # type: ignore[no-any-return]
 
 
 @cache

@@ -15,7 +15,7 @@ SCAN = "str graph, int directions, Tensor? lengths, Tensor? batch_sizes, SymInt[
 TENSORS = "Tensor[] inputs, Tensor[] states, Tensor[] parameters"
 _WANTED = "int[] wanted_inputs, bool wanted_parameters"
 
-library = torch.library.Library("gatework", "DEF")  # type: ignore[no-untyped-call]
+library = torch.library.Library("gatework", "DEF")
 
 
 def unpack(arguments: Sequence[Any]) -> tuple[Scan, Tensors, Sequence[Any]]:
@@ -51,6 +51,7 @@ def _forward(*arguments: Any) -> list[Tensor]:
 def _forward_shapes(*arguments: Any) -> list[Tensor]:
     scan, tensors, (saves, inputs, parameters) = unpack(arguments)
     x = tensors.inputs[0]
+    batch: Any
     if tensors.states or scan.batch_sizes is None:
         batch = (tensors.states[0] if tensors.states else x).shape[-2]
     else:
@@ -66,7 +67,9 @@ def _forward_shapes(*arguments: Any) -> list[Tensor]:
 
 def _backward(*arguments: Any) -> list[Tensor]:
     scan, tensors, (inputs, parameters, tape, given) = unpack(arguments)
-    return (gpu if scan.triton else compiled).backward(scan, tensors, Wanted(tuple(inputs), parameters), tape, given)
+    return (gpu.backward if scan.triton else compiled.backward)(
+        scan, tensors, Wanted(tuple(inputs), parameters), tape, given
+    )
 
 
 def _backward_shapes(*arguments: Any) -> list[Tensor]:
@@ -106,7 +109,7 @@ for _schema, _real, _shapes, _devices in (
         "default",
     ),
 ):
-    _name = f"gatework::{library.define(_schema, tags=(torch.Tag.cudagraph_unsafe,))}"  # type: ignore[no-untyped-call]
+    _name = f"gatework::{library.define(_schema, tags=(torch.Tag.cudagraph_unsafe,))}"
     torch.library.impl(_name, _devices, _real, lib=library)
     torch.library.register_fake(_name, _shapes, lib=library)
 torch.library.register_autograd("gatework::forward", _refuse_gradient, lib=library)

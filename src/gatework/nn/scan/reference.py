@@ -22,6 +22,7 @@ def run(scan: Scan, tensors: Tensors) -> list[Tensor]:
             return run(scan, tensors)
     graph, count = from_json(scan.text), len(tensors.parameters) // scan.directions
     outputs, finals = [], []
+    results: tuple[list[Tensor], list[Tensor]]
     for direction in range(scan.directions):
         parameters = tensors.parameters[direction * count : (direction + 1) * count]
         interpreter = Interpreter(graph, dict(zip(graph.parameters, parameters, strict=True)), x, TORCH)
