@@ -12,7 +12,8 @@ from gatework.graph.stages import DURING
 
 _GROUP_ROWS = 64  # more would push a step's values out of the cache
 _LAUNCH, _BARRIER = 30_000, 1200
-_LINE_FROM_LEVEL_2, _LINE_FROM_LEVEL_3, _LINE_FROM_ANOTHER_CORE = 1.2, 2.5, 8
+_LINE_FROM_LEVEL_2, _LINE_FROM_LEVEL_3 = 1.2, 2.5
+_LINE_FROM_ANOTHER_CORE = 40  # under 10 if the cores share a cache, and 100 if they do not
 _SLOW_OPERATIONS = frozenset({"sigmoid", "tanh", "softplus", "exp", "log", "sqrt", "divide", "mask"})
 
 
