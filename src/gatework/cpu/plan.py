@@ -11,9 +11,10 @@ from gatework.cpu.layout import LINE, Layout
 from gatework.graph.stages import DURING
 
 _GROUP_ROWS = 64  # more would push a step's values out of the cache
-_LAUNCH, _BARRIER = 30_000, 1200
+_LAUNCH, _LAUNCH_EACH = 30_000, 1000
+_BARRIER, _BARRIER_EACH = 800, 200  # threads arrive one at a time
 _LINE_FROM_LEVEL_2, _LINE_FROM_LEVEL_3 = 1.2, 2.5
-_LINE_FROM_ANOTHER_CORE = 40  # under 10 if the cores share a cache, and 100 if they do not
+_LINE_FROM_ANOTHER_CORE = 30  # under 10 if the cores share a cache, and 100 if they do not
 _SLOW_OPERATIONS = frozenset({"sigmoid", "tanh", "softplus", "exp", "log", "sqrt", "divide", "mask"})
 
 
@@ -47,6 +48,8 @@ class Costs:
         self.panels = max((packing.panels for packing in layout.packings.values()), default=1)
         self.barriers = sum(bool(stage.products) + bool(stage.rows) for stage in during)
         self.shared_lines = (layout.step_stride + layout.chunk_stride) / layout.line
+        operands = {node for stage in during for group in stage.products for node in group.operands}
+        self.operand_lines = sum(node.width for node in operands) / layout.line
         self.products = (self.weight_vectors + self.gradient_vectors) / 2
         self.loops = sum(
             -(-loop.width // lanes) * (4 + sum(8 if node.op in _SLOW_OPERATIONS else 0.5 for node in loop.computes))
@@ -61,7 +64,8 @@ class Costs:
         waiting = streaming / 4 if fits else streaming  # what prefetching does not hide
         step = max(rows * self.products / members + waiting, streaming) + -(-rows // members) * self.loops
         if members > 1:
-            step += self.barriers * _BARRIER + rows * self.shared_lines * _LINE_FROM_ANOTHER_CORE / members
+            lines = self.shared_lines / members + self.operand_lines * (1 - 1 / members)  # each reads every operand
+            step += self.barriers * (_BARRIER + _BARRIER_EACH * members) + rows * lines * _LINE_FROM_ANOTHER_CORE
         once = (4 * self.weight_vectors + 4 * teams * self.gradient_vectors) / (teams * members)
         return steps * step + once + (teams - 1) * self.weight_vectors / 2
 
@@ -74,7 +78,7 @@ def divide(passes: Sequence[Costs], steps: int, batch: int, directions: int, thr
             for teams in range(1, min(threads // abreast // members, max(batch, 1)) + 1):
                 used = abreast * teams * members
                 cycles = sum(costs.cycles(steps, batch, teams, members) for costs in passes) * -(-directions // abreast)
-                cycles += len(passes) * (_LAUNCH + 200 * used) * (used > 1)
+                cycles += len(passes) * (_LAUNCH + _LAUNCH_EACH * used) * (used > 1)
                 if cycles < least:
                     best, least = (used, teams, members), cycles
     used, teams, members = best
