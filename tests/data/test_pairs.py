@@ -51,6 +51,12 @@ def test_quotes_that_no_spreadsheet_wrote_are_text(read):
     assert both(read('"Hi"\t"Salut"\n"No," he said\tnon\n')) == [('"Hi"', '"Salut"'), ('"No," he said', "non")]
 
 
+def test_a_tab_or_a_line_break_in_a_cell_needs_quotes(read):
+    assert both(read('a\t"b\nc"\n"d\te"\tf\n')) == [("a", "b\nc"), ("d\te", "f")]
+    with pytest.raises(ValueError, match="row 3 has more cells"):
+        read("source\ttarget\na\tb\nd\te\tf\n")
+
+
 def test_rows_without_a_side_are_left_out_with_a_note(read):
     pairs = read("a\tb\nlost\nc\td\n\tx\ne\tf\n")
     assert pairs.sources == ["a", "c", "e"]

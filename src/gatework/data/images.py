@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 HEIGHT = 32
 MAX_WIDTH = 8192  # at that height
@@ -26,7 +26,7 @@ def read_line(path: Path) -> NDArray[np.float32]:
         pixels = np.asarray(grey.resize((width, HEIGHT), Image.Resampling.BILINEAR)).T
         if not np.isfinite(pixels).all():
             raise ValueError("it has NaN or infinite pixels")
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ValueError(f"Cannot read {path} as an image. Save it as PNG, JPEG or TIFF.") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(f"Cannot read {path}: {error}.") from None

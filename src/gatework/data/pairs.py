@@ -1,8 +1,10 @@
 """Pairs of texts, a source and its target: from lines with a tab between them, a table, or Python values."""
 
+import csv
+import io
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -10,7 +12,7 @@ import pandas as pd
 from gatework.data.columns import as_text, count, fold, listing, quote
 from gatework.data.source import Source
 
-_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+_AS_SPREADSHEETS_QUOTE = re.compile(r'(?:[^"]++|(?<![^\t\n])"(?:[^"]++|"")*+"(?![^\t\n]))*+')
 _MOST_TITLE_ROWS = 20
 
 
@@ -100,6 +102,10 @@ def _read_file(file: Source, sides: tuple[Side, Side], paired: bool) -> pd.DataF
             if position:
                 notes = [*notes, f"Left out {count(position, 'row')} above the header."]
             table = table.iloc[position + 1 :].set_axis(row, axis="columns")
+            if not file.is_table and not row[-1] and (is_long := table.iloc[:, -1] != "").any():
+                raise ValueError(
+                    f"Cannot read {file}: row {is_long.idxmax()} has more cells than the header has names."
+                )
             table = table[(table.map(str.lower) != [cell.lower() for cell in row]).any(axis=1)]
             break
     table.attrs["notes"] = notes
@@ -108,13 +114,17 @@ def _read_file(file: Source, sides: tuple[Side, Side], paired: bool) -> pd.DataF
 
 def _split_at_tabs(text: str, file: Source) -> pd.DataFrame:
     """Commas and quotes are text here, unless every quote is where a spreadsheet would have put it."""
-    rows = {number: line.rstrip().split("\t") for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    cells: Iterable[list[str]] = (line.rstrip().split("\t") for line in text.split("\n"))
+    if '"' in text and _AS_SPREADSHEETS_QUOTE.fullmatch(text):
+        cells = csv.reader(io.StringIO(text), delimiter="\t")
+    try:
+        rows = {number: row for number, row in enumerate(cells, 1) if any(map(str.strip, row))}
+    except csv.Error as error:
+        raise ValueError(f"Cannot read {file}: {error}.") from None
     if not rows:
         raise ValueError(f"Cannot read {file}: it is empty.")
     if (widest := max(map(len, rows.values()))) > 100:
         raise ValueError(f"Cannot read {file}: it has a line of {widest:,} cells, and the limit is 100.")
-    if '"' in text and all(_QUOTED.fullmatch(cell) for row in rows.values() for cell in row if '"' in cell):
-        rows = {n: [cell[1:-1].replace('""', '"') if '"' in cell else cell for cell in row] for n, row in rows.items()}
     return pd.DataFrame([row + [""] * (widest - len(row)) for row in rows.values()], list(rows))
 
 
@@ -137,7 +147,7 @@ def _from_table(table: pd.DataFrame, sides: tuple[Side, Side], paired: bool) -> 
         found = [_find(table, sides[0]), _find(table, sides[1], needed=paired)]
         free = [position for position in in_use if position not in found]
         if len(free) > found.count(None) and (found[0] is None or (paired and found[1] is None)):
-            place = table.index[(columns[free[-1]] != "").to_numpy(bool).argmax()]
+            place = (columns[free[-1]] != "").idxmax()
             flags = ", or choose two with --source and --target" if sides[0].role == SOURCE.role else ""
             raise ValueError(
                 f"There are {len(in_use)} columns, as in row {place}, where two are needed. "

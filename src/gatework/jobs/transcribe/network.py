@@ -105,4 +105,5 @@ def _width(layer: Recurrent2D) -> int:
 def _blocks(x: Tensor, steps: int, bands: int) -> Tensor:
     """From [batch, steps, bands, channels] to the same with each block's points side by side as channels."""
     x = pad(x, (0, 0, 0, 0, 0, -x.shape[1] % steps))
-    return x.unflatten(2, (-1, bands)).unflatten(1, (-1, steps)).transpose(2, 3).flatten(3)
+    batch, length, height, _ = x.shape
+    return x.reshape(batch, length // steps, steps, height // bands, -1).transpose(2, 3).flatten(3)

@@ -110,7 +110,8 @@ class Transcriber(Job[Reader]):
 
         The baseline always gives the commonest text in training.
         """
-        listing, scores = self._read(data, texts, labelled=True), {}
+        listing = self._read(data, texts, labelled=True)
+        scores: dict[str, float] = {}
         ours = self._transcribe(listing)
         for prefix, outputs in (("", ours), ("baseline_", [self.facts["commonest"]] * len(ours))):
             by_character = error_rates(outputs, [[text] for text in listing.texts])

@@ -200,11 +200,11 @@ class Translator(Job[Seq2Seq]):
         limits = np.minimum(limits, 2 * MAX_SYMBOLS)
         size = _SYMBOLS_DECODED_AT_ONCE // self.beam_size
         for rows in sized_batches(np.arange(len(sources)), sources.lengths, size):
-            options = {"beam_size": self.beam_size, "max_length": limits[rows], "length_penalty": _LENGTH_PENALTY}
-            for row, found in zip(
-                rows.tolist(), network.beam_search(*self._batch(sources, rows), **options), strict=True
-            ):
-                yield row, found[0]
+            source, lengths = self._batch(sources, rows)
+            found = network.beam_search(
+                source, lengths, beam_size=self.beam_size, max_length=limits[rows], length_penalty=_LENGTH_PENALTY
+            )
+            yield from zip(rows.tolist(), (hypotheses[0] for hypotheses in found), strict=True)
 
 
 def _warn_of_unknown(sequences: list[list[str]], symbols: Symbols) -> None:
