@@ -37,6 +37,10 @@ class Panel:
     def frequency(self) -> Frequency:
         return self.calendar.frequency
 
+    @property
+    def lengths(self) -> Integers:
+        return np.array([len(series.target) for series in self.series])
+
     def name(self, series: Series) -> str:
         pairs = zip(self.layout.ids, series.key, strict=True)
         return ", ".join(f"{column}={value}" for column, value in pairs) or str(self.layout.target)

@@ -164,7 +164,9 @@ class Job(Generic[Network]):
             print(*messages, sep="\n", file=sys.stderr)
 
     def _settings(self) -> dict[str, Any]:
-        return {name: value for name, value in self.get_params().items() if name not in (*_RUN_SETTINGS, "cell")}
+        """Those that shape the model, as JSON values: a list of columns may have come as an array or an index."""
+        settings = {name: value for name, value in self.get_params().items() if name not in (*_RUN_SETTINGS, "cell")}
+        return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in settings.items()}
 
     @contextmanager
     def _fitting(self, *data: object) -> Iterator[Session]:

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from gatework.jobs.progress import Progress
@@ -108,7 +109,12 @@ def train(
     network.load_state_dict(trainer.best)
     network.zero_grad()
     network.eval()
+    session.seed_torch(_seed(session.seed, outcome.steps))  # what follows is the same if this stage was only restored
     return outcome
+
+
+def _seed(*parts: int) -> int:
+    return int(np.random.SeedSequence(parts).generate_state(1)[0])
 
 
 def _batches(epoch: Epoch, seed: int, skip: int) -> Iterator[Rows]:
@@ -144,7 +150,10 @@ class _Trainer:
             self.objective = nn.parallel.DistributedDataParallel(self.objective, find_unused_parameters=True)
         self.weights: list[Tensor] = [weight for weight in network.parameters() if weight.requires_grad]
         self.averaged = [weight.detach().clone() for weight in self.weights] if schedule.average else []
-        self.optimizer = torch.optim.AdamW(self.weights, weight_decay=schedule.weight_decay, fused=True)
+        # Each weight's two moments and step count. The AdamW class would hold them, but it takes seconds to start.
+        self.moments = [
+            (torch.zeros_like(w), torch.zeros_like(w), torch.zeros((), device=w.device)) for w in self.weights
+        ]
         self.outcome = Outcome()
         self.best = self._copy_weights()
 
@@ -186,7 +195,7 @@ class _Trainer:
 
     def _step(self, rows: Rows, done: float) -> float:
         session, step = self.session, self.outcome.steps
-        session.seed_torch(int(np.random.SeedSequence([session.seed, step, session.rank]).generate_state(1)[0]))
+        session.seed_torch(_seed(session.seed, step, session.rank))
         mine = rows[session.rank :: session.processes]
         # Every process must take part in the backward pass, even one that a short batch leaves without rows.
         summed, count = self.objective(mine if len(mine) else rows[:1])
@@ -194,19 +203,27 @@ class _Trainer:
             summed, count = summed * 0, 0
         total, terms = session.total([summed.item(), float(count)])
         terms = terms or 1.0
-        self.optimizer.zero_grad()
+        for weight in self.weights:
+            weight.grad = None
         (summed * (session.processes / terms)).backward()  # DistributedDataParallel averages over the processes
         norm = nn.utils.clip_grad_norm_(self.weights, self.schedule.clip, foreach=True).item()
         if not (math.isfinite(total) and math.isfinite(norm)):
             raise ValueError(_explain_failure(step, total))
-        self.optimizer.param_groups[0]["lr"] = self.schedule.rate(step, done)
-        self.optimizer.step()
+        self._update(self.schedule.rate(step, done))
         if self.averaged:
             # The span grows with the run, so that one which is cut short does not keep its random start.
             span = 1 + min(self.schedule.average * self.schedule.steps, step / 4)
             get_ema_multi_avg_fn(1 - 1 / span)(self.averaged, self.weights, None)
         self.outcome.steps += 1
         return total / terms
+
+    @torch.no_grad()
+    def _update(self, rate: float) -> None:
+        rows = [(w, w.grad, *own) for w, own in zip(self.weights, self.moments, strict=True) if w.grad is not None]
+        weights, gradients, means, squares, counts = map(list, zip(*rows, strict=True))
+        usual: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
+        decay = self.schedule.weight_decay
+        adamw(weights, gradients, means, squares, [], counts, lr=rate, weight_decay=decay, fused=True, **usual)
 
     def _check(self, done: float) -> None:
         outcome = self.outcome
@@ -246,15 +263,16 @@ class _Trainer:
     def _state(self) -> dict[str, Any]:
         state: dict[str, Any] = {"outcome": asdict(self.outcome), "best": self.best}
         if self.outcome.stopped in (None, "interrupted"):
-            state |= {"now": self._copy_weights(), "averaged": self.averaged, "optimizer": self.optimizer.state_dict()}
+            state |= {"now": self._copy_weights(), "averaged": self.averaged, "moments": self.moments}
         return state
 
     def restore(self, state: dict[str, Any]) -> None:
         self.outcome, self.best = Outcome(**state["outcome"]), state["best"]
         self.network.load_state_dict(state.get("now", self.best))
         if "now" in state:
-            self.averaged = [weight.to(self.session.device) for weight in state["averaged"]]
-            self.optimizer.load_state_dict(state["optimizer"])
+            ours, saved = [self.averaged, *self.moments], [state["averaged"], *state["moments"]]
+            for tensor, value in zip(itertools.chain(*ours), itertools.chain(*saved), strict=True):
+                tensor.copy_(value)
 
 
 def _explain_failure(step: int, loss: float) -> str:

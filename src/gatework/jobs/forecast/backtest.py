@@ -18,7 +18,7 @@ MOST_DRAWN = 6
 _STEPS_AT_ONCE = 2**15
 _MOST_POINTS = 2_000_000
 # Intervals fitted on training rows are a little narrow on new ones. This is believed until held-out rows say otherwise.
-_USUAL_WIDENING, _WORTH_OF_BELIEF = 1.15, 10.0
+_USUAL_WIDENING, _WORTH_OF_BELIEF = 1.12, 30.0
 
 
 def run_network(network: ForecastNetwork, windows: Windows, origins: Integers) -> Floats:
@@ -44,7 +44,7 @@ def with_interval(windows: Windows, origins: Integers, outputs: Floats, widening
 
 
 def rolling_origins(windows: Windows, starts: Integers, ends: Integers, most: int | None = None) -> Integers:
-    """Evenly spread origins for forecasting each series' steps from `starts` up to `ends`, whole horizons if they fit."""
+    """Origins for forecasting each series' steps from `starts` up to `ends`, in whole horizons if they fit."""
     horizon = windows.recipe.horizon
     origins = windows.origins(starts - 1, np.minimum(np.maximum(ends - 1 - horizon, starts - 1), ends - 2))
     answered = windows.timeline.mean(windows.target, horizon, horizon)
@@ -80,6 +80,9 @@ class Backtest:
     def actual(self) -> Floats:
         windows, origins = self.windows, self.origins
         return np.where(windows.before(origins, self.ends), windows.target[windows.ahead(origins)], np.nan)
+
+    def error(self) -> float:
+        return mean_size(self.actual - with_interval(self.windows, self.origins, self.outputs, 1.0)[0])
 
     def scores(self, widening: float) -> dict[str, float]:
         actual = self.actual
@@ -120,19 +123,18 @@ class Backtest:
         return forecast
 
 
-def calibrate(backtests: list[Backtest], level: float) -> float:
-    """The factor by which intervals must widen to cover `level` of these held-out points (split conformal prediction)."""
-    needed, evidence = [np.empty(0)], 0.0
-    for test in backtests:
-        windows, (median, below, above) = test.windows, test.outputs
-        error = windows.answers(test.origins, test.ends, torch.device("cpu")).numpy() - median
-        usable = ~np.isnan(error) & (windows.scale[test.origins, None] > 0)
-        needed.append(np.maximum(-error / (below + 1e-9), error / (above + 1e-9))[usable])
-        # Errors at neighbouring steps go together, so a horizon's worth of steps counts for only a few.
-        evidence += len(np.unique(windows.ahead(test.origins)[usable])) / math.sqrt(windows.recipe.horizon)
-    if not evidence:
+def calibrate(test: Backtest | None, level: float) -> float:
+    """The factor that widens the intervals to cover `level` of these held-out points (split conformal prediction)."""
+    if test is None:
         return _USUAL_WIDENING
-    measured = float(np.clip(np.quantile(np.concatenate(needed), level), 0.1, 10.0))
+    windows, (median, below, above) = test.windows, test.outputs
+    error = windows.answers(test.origins, test.ends, torch.device("cpu")).numpy() - median
+    if not (usable := ~np.isnan(error) & (windows.scale[test.origins, None] > 0)).any():
+        return _USUAL_WIDENING
+    needed = np.maximum(-error / (below + 1e-9), error / (above + 1e-9))[usable]
+    measured = float(np.clip(np.quantile(needed, level), 0.1, 10.0))
+    # Errors at neighbouring steps go together, so a horizon's worth of steps counts for only a few.
+    evidence = len(np.unique(windows.ahead(test.origins)[usable])) / math.sqrt(windows.recipe.horizon)
     return _USUAL_WIDENING * math.pow(measured / _USUAL_WIDENING, evidence / (evidence + _WORTH_OF_BELIEF))
 
 

@@ -4,43 +4,25 @@ import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Self
 
 import numpy as np
 import pandas as pd
-import torch
 
-from gatework.data.columns import Floats, Integers, count, quote
+from gatework.data.columns import Floats, count, quote
 from gatework.data.frequency import Frequency
 from gatework.data.series import Layout, Panel, to_panel
 from gatework.jobs.base import Job, check_count
-from gatework.jobs.forecast.backtest import (
-    Backtest,
-    Sample,
-    calibrate,
-    describe,
-    rolling_origins,
-    run_network,
-    with_interval,
-)
-from gatework.jobs.forecast.network import ForecastNetwork, quantile_loss
-from gatework.jobs.forecast.plan import FEWEST_STEPS, plan_training, split
-from gatework.jobs.forecast.recipe import Recipe, choose_recipe, typical_length
+from gatework.jobs.forecast.backtest import Backtest, Sample, describe, rolling_origins, run_network, with_interval
+from gatework.jobs.forecast.fitting import Fitting
+from gatework.jobs.forecast.network import ForecastNetwork
+from gatework.jobs.forecast.plan import FEWEST_STEPS
+from gatework.jobs.forecast.recipe import Recipe, typical_length
 from gatework.jobs.forecast.windows import Windows
-from gatework.jobs.session import Session
-from gatework.jobs.training import Outcome, Rows, Schedule, train
 
 MAX_HORIZON = 10_000
-READING = ("target", "time", "ids", "past", "future", "missing", "decimal", "date_format")
+_READING = ("target", "time", "ids", "past", "future", "missing", "decimal", "date_format")
 _COLUMNS = ("forecast", "lower", "upper")
-
-
-class _Trained(NamedTuple):
-    network: ForecastNetwork
-    windows: Windows
-    planned_steps: int
-    outcome: Outcome
-    validation: Backtest | None
 
 
 @dataclass(eq=False)
@@ -92,7 +74,7 @@ class Forecaster(Job[ForecastNetwork]):
         With no newer steps, it scores the ones that are there, and warns that the model has seen them.
         """
         panel, recipe = self._read(frame), self._recipe
-        lengths = _lengths(panel)
+        lengths = panel.lengths
         warm_up = np.clip(lengths // 2, 1, max(recipe.window, recipe.naive_season or 0))
         starts = warm_up.copy()
         for index, series in enumerate(panel.series):
@@ -123,10 +105,13 @@ class Forecaster(Job[ForecastNetwork]):
         return Recipe(**self.facts["recipe"])
 
     def _layout(self) -> Layout:
-        return Layout.from_json({name: getattr(self, name) for name in READING})
+        return Layout.from_json({name: getattr(self, name) for name in _READING})
 
     def _build(self) -> ForecastNetwork:
-        return ForecastNetwork(self._recipe, self._recurrent, self.hidden_size or 32)
+        return self._make(self._recipe)
+
+    def _make(self, recipe: Recipe) -> ForecastNetwork:
+        return ForecastNetwork(recipe, self._recurrent, self.hidden_size or 32)
 
     def _read(self, frame: pd.DataFrame, future: pd.DataFrame | None = None) -> Panel:
         self._require_trained()
@@ -139,53 +124,25 @@ class Forecaster(Job[ForecastNetwork]):
 
     def _fit(self, panel: Panel) -> str:
         """Returns the backtest's result in words."""
-        lengths = _lengths(panel)
-        self._check_trainable(panel, typical_length(lengths))
+        self._check_trainable(panel, typical_length(panel.lengths))
         with self._fitting([(each.start, each.target, each.past, each.future) for each in panel.series]) as session:
             session.say("\n".join(panel.notes))
-            validation_start, backtest_start = split(lengths, self.horizon, panel.frequency.seasons)
-            if (held := (lengths - backtest_start).max()) < self.horizon:
-                session.say(f"The data is short, so the backtest covers only {held} of the {self.horizon} steps ahead.")
-            first = self._train(session, panel, validation_start, backtest_start, None)
-
-            held_out, scores, self._backtest = [first.validation] if first.validation else [], {}, {}
-            if len(origins := rolling_origins(first.windows, backtest_start, lengths)):
-                # Its intervals are set before its rows are seen, so that its coverage is a fair test.
-                backtest, widening = (
-                    Backtest.run(first.network, first.windows, origins, lengths),
-                    calibrate(held_out, self.level),
-                )
-                scores, self._backtest = backtest.scores(widening), backtest.sample(panel, widening)
-                held_out.append(backtest)
-            report, widening = (
-                describe(scores, first.windows.recipe.naive_season, self.level),
-                calibrate(held_out, self.level),
-            )
-
-            kept = first
-            if first.outcome.stopped != "interrupted":
-                second = self._train(session, panel, lengths, lengths, first)
-                # A refit that was stopped early is a worse model than the one it was to replace.
-                if (
-                    2 * second.outcome.steps >= min(second.planned_steps, first.outcome.best_step)
-                    and second.outcome.stopped != "interrupted"
-                ):
-                    kept = second
-            if kept is first:
-                session.say("Keeping the backtested model, which has not learnt from the newest rows.")
-            self._network = kept.network
+            fitting = Fitting(session, panel, self.horizon, self.level, self.steps, self.learning_rate, self._make)
+            first, tested = fitting.backtest()
+            kept = fitting.refit(first, tested.share)
+            self._network, self._backtest = kept.network, tested.samples
             self.facts = {
-                "recipe": asdict(kept.windows.recipe),
+                "recipe": asdict(kept.recipe),
                 "layout": panel.layout.to_json(),
                 "frequency": panel.frequency.to_json(),
-                "widening": widening,
-                "scores": scores,
+                "widening": tested.widening,
+                "scores": tested.scores,
                 "last_ticks": {
                     panel.name(series): int(series.start + (len(series.target) - 1) * panel.frequency.step)
                     for series in panel.series
                 },
             }
-        return report
+        return describe(tested.scores, first.recipe.naive_season, self.level)
 
     def _check_trainable(self, panel: Panel, length: int) -> None:
         for name in (*panel.layout.ids, panel.time_name):
@@ -198,52 +155,15 @@ class Forecaster(Job[ForecastNetwork]):
                 f"{count(length, 'step')} cannot support a horizon of {self.horizon}; ask for {2 * length} at most"
             )
 
-    def _train(
-        self, session: Session, panel: Panel, ends: Integers, checked: Integers, first: _Trained | None
-    ) -> _Trained:
-        """Train a new network on the steps before `ends`, validating on those from there to `checked`."""
-        recipe = choose_recipe(panel, ends, self.horizon)
-        self.facts = {"recipe": asdict(recipe)}
-        windows = Windows(panel, recipe, ends)
-        plan = plan_training(windows, ends)
-        if first is None or str(recipe) != str(first.windows.recipe):
-            session.say(f"Using {recipe}{' for the refit' if first else ''}.")
-        network = self._start(session)
-        network.trust.fill_(plan.trust)
-        origins = rolling_origins(windows, ends, checked, most=max(2**16 // (recipe.window + self.horizon), 32))
-
-        def loss(rows: Rows) -> tuple[torch.Tensor, float]:
-            outputs = network(windows.cut(rows, session.device))
-            return quantile_loss(outputs, windows.answers(rows, ends, session.device), self.level)
-
-        def validate() -> float:
-            return Backtest.run(network, windows, origins, checked).scores(1.0)["mae"]
-
-        steps = self.steps or (plan.most_steps if len(origins) else plan.safe_steps)
-        if first and first.validation:
-            steps = min(max(first.outcome.best_step, plan.safe_steps // 2), self.steps or plan.most_steps)
-        outcome = train(
-            session,
-            network,
-            plan.epoch,
-            loss,
-            Schedule(steps, self.learning_rate or 5e-3, weight_decay=0.1, average=0.2),
-            validate=validate if len(origins) else None,
-            stage="Refitting on all rows" if first else "Training",
-            share=0.9 if first else 0.42,
-        )
-        validation = Backtest.run(network, windows, origins, checked) if len(origins) else None
-        return _Trained(network, windows, steps, outcome, validation)
-
     def _predict(self, panel: Panel, *, iso: bool = False) -> pd.DataFrame:
-        lengths = _lengths(panel)
+        lengths = panel.lengths
         rows = panel.rows(lengths[:, None] + np.arange(self.horizon), iso=iso)
         return rows.assign(**dict(zip(_COLUMNS, self._forecast(panel).reshape(3, -1), strict=True)))
 
     def _forecast(self, panel: Panel) -> Floats:
         """[3, series, horizon]"""
         check_future(panel, self.horizon)
-        lengths = _lengths(panel)
+        lengths = panel.lengths
         windows = Windows(panel, self._recipe, lengths)
         origins = windows.timeline.starts + lengths - 1
         return with_interval(windows, origins, run_network(self.network, windows, origins), self.facts["widening"])
@@ -266,7 +186,3 @@ def check_future(panel: Panel, horizon: int) -> None:
                     f"the future column {quote(column)} is known for {known} of the {horizon} steps after the end of "
                     f"{panel.name(series)}. Add rows for those steps that have it filled in and the target empty"
                 )
-
-
-def _lengths(panel: Panel) -> Integers:
-    return np.array([len(series.target) for series in panel.series])

@@ -4,9 +4,10 @@
 
 Level, slope and profile are each a weighted mean of several estimates, from quick to steady. A recurrent layer reads
 the window and runs on through the horizon, where at each step it shifts those weights and adds the correction. It
-starts silent, so an untrained network is an even blend of exponential smoothers, and a short series stays near one.
+starts silent, so an untrained network weighs exponential smoothers by their track records, and a short series stays
+near that.
 
-Shapes: B windows, W steps up to the origin, H steps after it, P profiles.
+Shapes: B windows, W steps up to the origin, H steps after it, P profiles, K outputs at each step.
 """
 
 import math
@@ -15,16 +16,24 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import dropout, pad, softplus
 
 from gatework.jobs.base import output_size
 from gatework.jobs.forecast.recipe import Recipe
-from gatework.jobs.forecast.windows import SLOPES, Batch
+from gatework.jobs.forecast.smoothers import LEVEL_DECAYS
+from gatework.jobs.forecast.windows import Batch
 from gatework.nn import Recurrent
 
-_LEVEL_DECAYS = (1e-3, 0.5, 0.8, 0.95)
-_LEVEL_LOGITS = (1.0, 1.0, 0.5, 0.0)
+# Starting values, rounded from a fit to some 300 short series of the M1, M3 and Tourism competitions.
+_LEVEL_LOGITS, _MEAN_LOGIT = (1.0, 0.5, 0.5, 1.0), -1.0
+_SLOPE_LOGITS = (0.0, 0.7, 0.4, 0.5, -0.8)  # no slope, the running ones, the newest
+_SLOPE_TILTS = (-0.4, 0.4, 0.0, 0.0, 0.3)  # added at the first step ahead, and taken away at the last
+_HEED = (5.0, 7.0, 2.0)  # the logit that a profile, a level and a slope lose for each factor of e in their error
+
 _DAMPING = 0.8  # of the newest slope, per step
 _PRIOR_PACE = 12.0  # the few weights that all windows share learn this much faster than the rest
+_UNIT_DROPOUT = 0.2
+_LAYER_DROPOUT = 0.3  # so the blend learns to stand alone, and the layer only to improve on it
 
 
 class ForecastNetwork(nn.Module):
@@ -41,35 +50,38 @@ class ForecastNetwork(nn.Module):
         groups = list(Counter(profile.group for profile in recipe.profiles).values())
         start = [
             *([0.0] * (size + 1) for size in groups),  # no profile, or each of the group's
-            [*_LEVEL_LOGITS, *[-1.0] * len(recipe.spans)],
-            [0.5, *[0.0] * (SLOPES + 1)],  # no slope, the running ones, or the newest
-            [0.0, 0.0],  # the interval's two sides
+            [*_LEVEL_LOGITS, *[_MEAN_LOGIT] * len(recipe.spans)],
+            [*_SLOPE_LOGITS],
+            [0.0] * len(_HEED),
             [0.0],  # the correction
+            [0.0, 0.0],  # the interval's two sides
         ]
         self.sizes = list(map(len, start))
-        inputs = 4 + sum(groups) + 2 * len(recipe.centres) + 2 * len(recipe.calendar)
         self.covariates = len(recipe.centres)
-        self.recurrent = recurrent(inputs, hidden_size)
-        self.dropout = nn.Dropout(0.2)
+        self.recurrent = recurrent(4 + sum(groups) + 2 * self.covariates + 2 * len(recipe.calendar), hidden_size)
         self.head = nn.Parameter(torch.zeros(sum(self.sizes), output_size(self.recurrent)))
-        self.prior = nn.Parameter(torch.zeros(sum(self.sizes) - 1, 3))
+        self.prior = nn.Parameter(torch.zeros(sum(self.sizes), 3))
 
         # How far the recurrent layer may move a forecast, from 0 to 1. Training sets it by the amount of data.
         self.register_buffer("trust", torch.ones(()))
         steps, ages = torch.arange(1.0, recipe.horizon + 1), torch.arange(recipe.window - 1.0, -1, -1)
         near = 1 - steps.log() / math.log(recipe.horizon + 1)
+        logits = torch.tensor([logit for part in start for logit in part])[:, None].repeat(1, recipe.horizon)
+        logits.split(self.sizes)[-4].add_(torch.tensor(_SLOPE_TILTS)[:, None] * (2 * near - 1))
         constants = {
             "steps": steps,
             "ages": ages,
-            "curves": torch.stack(
-                [torch.ones_like(near), 2 * near - 1, near**3]
-            ),  # shapes of a weight over the horizon
-            "start": torch.tensor([logit for part in start for logit in part])[:, None],
-            "span_ages": torch.tensor([*recipe.seasons, 0.0])[:, None] / 2,
-            "level_weights": torch.tensor(_LEVEL_DECAYS)[:, None] ** ages,
+            "curves": torch.stack([torch.ones_like(near), 2 * near - 1, near**3]),  # of a weight over the horizon
+            "start": logits,
+            "span_ages": torch.tensor(recipe.span_ages)[:, None],
+            "level_weights": torch.tensor(LEVEL_DECAYS)[:, None] ** ages,
         }
         for name, value in constants.items():
             self.register_buffer(name, value, persistent=False)
+
+    def departure(self) -> Tensor:
+        """How far the shared weights of the blend have moved from their start, as a sum of squares."""
+        return (_PRIOR_PACE * self.prior[:-2]).square().sum()
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """The median, and the interval's reach below and above it: each [B, H]."""
@@ -78,43 +90,52 @@ class ForecastNetwork(nn.Module):
         if self.training:
             sign = sign.bernoulli(0.5) * 2 - 1
         known, history, profiles = ~batch.history.isnan(), batch.history.nan_to_num(), batch.profiles.nan_to_num()
-        window, horizon = len(self.ages), len(self.steps)
+        window = len(self.ages)
 
         weights = self.level_weights * known[:, None]
         weights = weights / weights.sum(2, keepdim=True)  # [B, levels, W]
         levels, ages = weights @ history[..., None], weights @ self.ages[:, None]  # [B, levels, 1]
         profile_levels = weights @ profiles[:, :window]  # [B, levels, P]
 
-        series = nn.functional.pad((history - levels[:, -1]) * known, (0, horizon))
-        centred = (batch.profiles - profile_levels[:, -1:]).nan_to_num()
-        signed = torch.cat([series[..., None], centred, batch.context.nan_to_num()], 2) * sign[..., None]
-        flags = [
-            nn.functional.pad(known.float(), (0, horizon)),
-            nn.functional.pad(self.steps / horizon, (window, 0)).expand_as(series),
-            sign.expand_as(series),
-        ]
-        squashed = signed.sign() * signed.abs().log1p()  # one spike must not saturate the gates
-        inputs = torch.cat([squashed, torch.stack(flags, 2), batch.context[..., : self.covariates].isnan()], 2)
-        hidden = self.dropout(self.recurrent(inputs)[0][:, window:])
-
-        shared = self.start + nn.functional.pad(_PRIOR_PACE * self.prior @ self.curves, (0, 0, 0, 1))
-        outputs = shared + (self.trust * self.head) @ hidden.mT  # [B, sum(sizes), H]
-        *season_logits, level_logits, slope_logits, sides, correction = outputs.split(self.sizes, 1)
-        mix = torch.cat([outputs[:, :0], *(logits.softmax(1)[:, 1:] for logits in season_logits)], 1)  # [B, P, H]
-        slope_mix = slope_logits.softmax(1)
+        own = self._read(batch, (history - levels[:, -1]) * known, batch.profiles - profile_levels[:, -1:], sign)
+        outputs = self.start + _PRIOR_PACE * self.prior @ self.curves + own  # [B, K, H]
+        *logits, heed, _, sides = outputs.split(self.sizes, 1)
+        heed = softplus(heed) / math.log(2)
+        kinds = [0] * (len(logits) - 2) + [1, 2]
+        *season_mixes, level_mix, slope_mix = (
+            (own_logits - heed[:, kind, None] * (_HEED[kind] * record[..., None])).softmax(1)
+            for own_logits, record, kind in zip(logits, batch.records.split(self.sizes[:-3], 1), kinds, strict=True)
+        )
+        mix = torch.cat([outputs[:, :0], *(each[:, 1:] for each in season_mixes)], 1)  # [B, P, H]
 
         levels = levels - profile_levels @ mix  # without the season: [B, levels, H]
         slope = batch.slopes[:, None] @ slope_mix[:, 1:-1]  # [B, 1, H]
         newest = (levels[:, 0] - levels[:, 1]) / ages[:, 1].clamp(min=0.5)
-        trend = slope[:, 0] * self.steps + slope_mix[:, -1] * newest * _DAMPING * (1 - _DAMPING**self.steps) / (
-            1 - _DAMPING
-        )
+        damped_steps = _DAMPING * (1 - _DAMPING**self.steps) / (1 - _DAMPING)
+        trend = slope[:, 0] * self.steps + slope_mix[:, -1] * newest * damped_steps
         # A mean of past steps describes the series as it was at their mean age, so the slope brings it up to date.
         levels = torch.cat([levels + slope * ages, batch.means[..., None] + slope * self.span_ages], 1)
-        level = (level_logits.softmax(1) * levels).sum(1)
         season = (mix * profiles[:, window:].mT).sum(1)
-        below, above = nn.functional.softplus(sides).unbind(1)
-        return level + trend + season + sign * correction[:, 0], below, above
+        below, above = softplus(sides).unbind(1)
+        return (level_mix * levels).sum(1) + trend + season + sign * own[:, -3], below, above
+
+    def _read(self, batch: Batch, history: Tensor, profiles: Tensor, sign: Tensor) -> Tensor:
+        """The recurrent layer's share of the outputs, [B, K, H], from a history and profiles that are centred."""
+        window, horizon = len(self.ages), len(self.steps)
+        series = pad(history, (0, horizon))
+        signed = torch.cat([series[..., None], profiles, batch.context], 2).nan_to_num() * sign[..., None]
+        squashed = (signed * (1 + signed.abs()).rsqrt()).clamp(-6, 6)  # one spike must not saturate the gates
+        flags = [
+            pad(~batch.history.isnan(), (0, horizon)),
+            pad(self.steps / horizon, (window, 0)).expand_as(series),
+            sign.expand_as(series),
+        ]
+        inputs = torch.cat([squashed, torch.stack(flags, 2), batch.context[..., : self.covariates].isnan()], 2)
+        hidden = self.recurrent(inputs)[0][:, window:]
+        kept = dropout(torch.ones_like(hidden[:, :1]), _UNIT_DROPOUT, self.training)  # one mask a window
+        kept = kept * dropout(torch.ones_like(sign[..., None]), _LAYER_DROPOUT, self.training)
+        outputs: Tensor = (self.trust * self.head * kept) @ hidden.mT
+        return outputs
 
 
 def quantile_loss(outputs: tuple[Tensor, Tensor, Tensor], answers: Tensor, level: float) -> tuple[Tensor, float]:

@@ -10,7 +10,8 @@ from gatework.jobs.forecast.recipe import typical_length
 from gatework.jobs.forecast.windows import Windows
 
 FEWEST_STEPS = 8
-_HORIZONS_FOR_HALF_TRUST = 150
+_HORIZONS_FOR_HALF_TRUST = 120
+_CAUTION = 0.04  # for one horizon of data; it fades as there is more
 _PASSES = (15, 60)  # over the windows: without validation, and at most with it
 _AFFORDABLE_CELL_STEPS = 6e6  # batches × windows × their length; about six seconds on two cores
 
@@ -34,6 +35,7 @@ class Plan:
     origins: Integers
     cumulative_odds: Floats
     trust: float  # in the recurrent layer
+    caution: float  # the weight in the loss of the blend's departure from its start
     batch_size: int
     safe_steps: int  # what this much data bears without validation
     most_steps: int
@@ -53,12 +55,13 @@ def plan_training(windows: Windows, ends: Integers) -> Plan:
     if not len(origins):
         raise ValueError("too few values of the target are known to train on; fill the gaps, or use coarser steps")
     horizons = len(origins) / recipe.horizon
-    trust = horizons / (horizons + _HORIZONS_FOR_HALF_TRUST)
+    trust = horizons**2 / (horizons**2 + _HORIZONS_FOR_HALF_TRUST**2)
 
     # Errors are scaled window by window, but count in the target's units, so large series are drawn more often.
     series = line.series[origins]
-    sizes = (np.bincount(series, windows.scale[origins]) / np.maximum(np.bincount(series), 1))[series]
-    odds = np.ones(len(origins)) if recipe.log_above or not sizes.any() else np.clip(sizes / sizes.mean(), 0.1, 10)
+    swings = np.nan_to_num(np.abs(windows.target - line.lagged(windows.target, 1))[origins])
+    sizes = np.sqrt(np.bincount(series, swings) / np.maximum(np.bincount(series), 1))[series]
+    odds = np.clip(sizes / sizes.mean(), 0.2, 5) if sizes.any() else np.ones(len(origins))
     odds *= np.exp(-2 * trust * (ends[series] - line.steps[origins]) / ends.max())  # as is the recent past
 
     width = recipe.window + recipe.horizon
@@ -66,4 +69,4 @@ def plan_training(windows: Windows, ends: Integers) -> Plan:
     affordable = int(np.clip(_AFFORDABLE_CELL_STEPS / (batch_size * width), 200, 1200))
     per_pass = len(origins) / batch_size
     safe, most = (min(max(math.ceil(passes * per_pass), 100), affordable) for passes in _PASSES)
-    return Plan(origins, np.cumsum(odds), trust, batch_size, safe, most)
+    return Plan(origins, np.cumsum(odds), trust, _CAUTION / horizons, batch_size, safe, most)

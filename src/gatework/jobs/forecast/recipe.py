@@ -27,7 +27,8 @@ class Recipe:
     year: float | None  # in steps
     calendar: list[float]  # the cycles, in seconds, whose phase the network is told
     naive_season: int | None  # the season of the seasonal-naive baseline
-    log_above: float | None  # if set, the target is modelled as its logarithm
+    power: float  # the target is modelled at this power; 0 is its logarithm
+    knee: float
     usual_change: float  # stands in for the scale of a series that is too new to have one
     centres: list[float]  # of the past and then the future columns
     spreads: list[float]
@@ -43,21 +44,30 @@ class Recipe:
         """Of the running means that a forecast may return to."""
         return [*self.seasons, 8 * self.window]
 
+    @property
+    def span_ages(self) -> list[float]:
+        """How far each of those lags behind a trend. The long one is a level to return to, and follows no trend."""
+        return [*((season - 1) / 2 for season in self.seasons), 0.0]
+
     def encode(self, target: Floats) -> Floats:
-        """Below `log_above` the logarithm goes on as a straight line, so later data may hold zeros and negatives."""
-        if (knee := self.log_above) is None:
+        """The Box-Cox transform. Below `knee` it goes on as a straight line, so later data may hold negatives."""
+        if (power := self.power) == 1:
             return target
-        return np.log(np.maximum(target, knee) / knee) + np.minimum(target / knee - 1, 0)
+        logs = np.log(np.maximum(target / self.knee, 1))
+        return (np.expm1(power * logs) / power if power else logs) + np.minimum(target / self.knee - 1, 0)
 
     def decode(self, values: Floats) -> Floats:
-        if (knee := self.log_above) is None:
+        if (power := self.power) == 1:
             return values
-        return knee * (np.exp(np.clip(values, 0, 200)) + np.minimum(values, 0))
+        above = np.maximum(values, 0)
+        logs = np.log1p(power * above) / power if power else above
+        return self.knee * (np.exp(np.minimum(logs, 200)) + np.minimum(values, 0))
 
     def __str__(self) -> str:
         cycles = ", ".join(map(str, self.seasons))
         seasons = f"cycles of {cycles} steps" if self.seasons else "no cycle"
-        return f"a window of {self.window} steps and {seasons}{', on a log scale' if self.log_above else ''}"
+        scale = {1.0: "", 0.0: ", on a log scale"}.get(self.power, f", on the target to the power {self.power}")
+        return f"a window of {self.window} steps and {seasons}{scale}"
 
 
 def typical_length(lengths: Integers) -> int:
@@ -88,7 +98,8 @@ def choose_recipe(panel: Panel, ends: Integers, horizon: int) -> Recipe:
         naive_season=min(
             (season for season in seasons if not math.isnan(misses[season])), key=misses.__getitem__, default=None
         ),
-        log_above=float(np.nanmin(joined)) / 2 if _swings_grow_with_level(targets, block) else None,
+        power=_choose_power(targets, block),
+        knee=float(joined[joined > 0].min() / 2) if (joined > 0).any() else 1.0,
         usual_change=0.0,
         centres=columns.mean().fillna(0.0).tolist(),
         spreads=columns.std().fillna(0.0).replace(0.0, 1.0).tolist(),
@@ -137,25 +148,30 @@ def fit_effects(recipe: Recipe, target: Floats, future: Floats) -> Floats:
     return best
 
 
-def _swings_grow_with_level(targets: Sequence[Floats], season: int) -> bool:
-    """Whether, from one stretch of a series to another, the size of the changes is clearly tied to the level."""
-    if any((target <= 0).any() for target in targets):
-        return False
+def _choose_power(targets: Sequence[Floats], season: int) -> float:
+    """The power of the target whose swings are the same size at any level: 1 if they are already, 0 for its logarithm.
+
+    It comes from a regression, across stretches of each series, of the spread on the level. The less that shows,
+    the nearer the answer stays to a square root.
+    """
+    if any((target < 0).any() for target in targets):
+        return 1.0
     size = season * math.ceil(6 / season)
     stretches = []
     for target in targets:
         blocks = target[len(target) % size :].reshape(-1, size)
-        changes = np.abs(np.diff(blocks))
-        usable = (np.isnan(changes).mean(axis=1) < 0.5) & (np.nansum(changes, axis=1) > 0)
-        if usable.sum() >= 3:
-            logs = np.log([np.nanmean(blocks[usable], axis=1), np.nanmean(changes[usable], axis=1)])
+        blocks = blocks[np.isnan(blocks).mean(axis=1) < 0.3]
+        blocks = blocks[np.nanmax(blocks, axis=1) > np.nanmin(blocks, axis=1)]
+        if len(blocks) >= 3:
+            logs = np.log([np.nanmean(blocks, axis=1), np.nanstd(blocks, axis=1)])
             stretches.append(logs - logs.mean(axis=1, keepdims=True))
-    if not stretches:
-        return False
-    level, swing = np.concatenate(stretches, axis=1)
-    freedom = len(level) - len(stretches) - 1
-    if freedom < 2 or level.std() < 0.1:
-        return False
-    slope = level @ swing / (level @ level)
-    error = math.sqrt(np.sum((swing - slope * level) ** 2) / freedom / (level @ level))
-    return bool(slope - error > 0.5)
+    level, swing = np.concatenate([np.empty((2, 0)), *stretches], axis=1)
+    freedom, spread = len(level) - len(stretches) - 1, level @ level
+    if freedom < 2 or level.std() < 0.02:
+        return 1.0
+    slope = level @ swing / spread
+    # However exact the fit, the future may differ a little.
+    variance = np.sum((swing - slope * level) ** 2) / freedom / spread + 0.15**2
+    slope += (0.5 - slope) * variance / (variance + 0.3**2)
+    least = 0.5 if any((target == 0).any() for target in targets) else 0.0  # a logarithm would make outliers of zeros
+    return 1.0 if slope < 0.3 else round(max(float(1 - slope), least), 1)

@@ -8,6 +8,8 @@ import numpy as np
 from gatework.data.columns import Floats
 from gatework.jobs.forecast.timeline import Timeline
 
+_SEARCHED = 100_000  # the newest steps of a series, in which a cycle is looked for
+
 
 class Profile(NamedTuple):
     """A decaying mean, over earlier cycles, of the series less its level."""
@@ -18,6 +20,7 @@ class Profile(NamedTuple):
     blur: int = 0  # also average over this many steps on each side
     centred: bool = True  # measure the level around each step, which is cleaner, but known half a cycle later
     less: int | None = None  # model what this earlier profile leaves over
+    median: int = 0  # if set, take the median of this many cycles instead, which one holiday or outage cannot move
 
     @property
     def lag(self) -> int:
@@ -34,12 +37,18 @@ def plan_profiles(seasons: Sequence[int], year: float | None) -> list[Profile]:
     long_year = year if year and year > 40 and round(year) in seasons else None
     short = [season for season in seasons if not long_year or season != round(long_year)]
     for period in short or ([long_year] if long_year else []):
-        profiles += [Profile(period, 0.05, 0, centred=False), Profile(period, 0.6, 0), Profile(period, 0.9, 0)]
+        profiles += [Profile(period, 0.05, 0, centred=False), Profile(period, 0.6, 0)]
+        profiles += [Profile(period, 1.0, 0, median=5), Profile(period, 0.9, 0)]
     if len(short) > 1:  # such as how today differs from the usual week
         profiles += [Profile(short[0], decay, 1, centred=False, less=len(profiles) - 1) for decay in (0.3, 0.7)]
     if long_year:  # few years are ever seen, so neighbouring steps make up the numbers
         profiles += [Profile(long_year, 0.85, 2 if short else 0, blur=int(long_year // part)) for part in (50, 16)]
     return profiles
+
+
+def steady_profile(profiles: Sequence[Profile]) -> int:
+    """Which of them best stands for the season: the first group's slowest, of its longest period."""
+    return max(index for index, profile in enumerate(profiles) if profile.group == 0 and not profile.blur)
 
 
 def compute_profiles(profiles: Sequence[Profile], timeline: Timeline, values: Floats) -> Floats:
@@ -52,7 +61,10 @@ def compute_profiles(profiles: Sequence[Profile], timeline: Timeline, values: Fl
             rest = values if profile.less is None else values - columns[profile.less]
             aheads = {lag // 2, (lag - 1) // 2} if profile.centred else {0}
             detrended[key] = rest - np.mean([timeline.mean(rest, lag, ahead, whole=True) for ahead in aheads], axis=0)
-        column = timeline.decayed(detrended[key], profile.decay, profile.period)
+        if profile.median:
+            column = timeline.median(detrended[key], profile.median, profile.period)
+        else:
+            column = timeline.decayed(detrended[key], profile.decay, profile.period)
         if profile.blur:
             column = timeline.mean(column, 2 * profile.blur + 1, profile.blur)
         columns.append(timeline.lagged(column, lag))
@@ -62,7 +74,7 @@ def compute_profiles(profiles: Sequence[Profile], timeline: Timeline, values: Fl
 def choose_seasons(targets: Sequence[Floats], calendar: Sequence[int], length: int) -> list[int]:
     """The calendar's cycles that series of this length show more than once, and one other if it is plain to see."""
     seasons = [season for season in calendar if 1.5 * season <= length]
-    found = _strongest_cycle(targets, length // 4)
+    found = _strongest_cycle(targets, min(length, _SEARCHED) // 4)
     if found and not any(_is_multiple(found, season) or _is_multiple(season, found, 4) for season in calendar):
         seasons.append(found)
     return sorted(seasons)
@@ -75,7 +87,7 @@ def _is_multiple(long: int, short: int, most: float = np.inf) -> bool:
 
 def _strongest_cycle(targets: Sequence[Floats], longest: int) -> int | None:
     """The highest clear peak of the autocorrelation: of the changes or, failing that, of the values less a line."""
-    usable = [target[-100_000:] for target in targets if len(target) >= 4 * longest][:200]
+    usable = [target[-_SEARCHED:] for target in targets if len(target) >= 4 * longest][:200]
     if longest < 3 or not usable:
         return None
     for prepare in (np.diff, _less_line):

@@ -47,6 +47,12 @@ class Timeline:
             decay, period = decay * decay, 2 * period
         return _ratio(terms)
 
+    def median(self, values: Floats, count: int, period: float) -> Floats:
+        """The median of each row and those whole periods before it, `count` in all."""
+        table = np.sort(np.stack([self.lagged(values, round(k * period)) for k in range(count)], axis=1))  # NaN last
+        known = count - np.isnan(table).sum(axis=1)
+        return (table[self.rows, (known - 1) // 2] + table[self.rows, known // 2]) / 2
+
 
 def _known_terms(values: Floats) -> Floats:
     """What each row adds to a mean's numerator and to its denominator."""

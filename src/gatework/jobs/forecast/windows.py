@@ -17,10 +17,8 @@ from torch import Tensor
 from gatework.data.columns import Floats, Integers
 from gatework.data.panel import Panel
 from gatework.jobs.forecast.recipe import DAY, MONTH, Recipe, fit_effects
-from gatework.jobs.forecast.seasons import compute_profiles
+from gatework.jobs.forecast.smoothers import Smoothers
 from gatework.jobs.forecast.timeline import Timeline
-
-SLOPES = 3
 
 
 class Batch(NamedTuple):
@@ -29,7 +27,8 @@ class Batch(NamedTuple):
     history: Tensor  # [B, W]
     profiles: Tensor  # [B, W + H, P]
     means: Tensor  # [B, spans]
-    slopes: Tensor  # [B, SLOPES]
+    slopes: Tensor  # [B, slopes]
+    records: Tensor  # [B, choices], as `Smoothers.records` gives them
     context: Tensor  # [B, W + H, columns]: the past columns, the future columns and the calendar
 
 
@@ -52,11 +51,9 @@ class Windows:
         self._values = values = encoded - self._offset
 
         profiles, season = recipe.profiles, min(recipe.seasons, default=1)
-        self._profiles = compute_profiles(profiles, line, values)
-        self._means = np.stack([line.mean(values, span) for span in recipe.spans], axis=1)
-        growth = (values - line.lagged(values, season)) / season
-        memories = (max(horizon / 2, 3), max(4 * horizon, 12), max(30 * horizon, 100))
-        self._slopes = np.nan_to_num(np.stack([line.decayed(growth, 1 - 1 / steps) for steps in memories], axis=1))
+        smoothers = Smoothers(recipe, line, values)
+        self._profiles, self._means, self._slopes = smoothers.profiles, smoothers.means, smoothers.slopes
+        self._records = smoothers.records()
         recent = line.decayed(np.abs(values - line.mean(values, max(horizon, season, 2) + 1)), 1 - 0.5 / recipe.window)
         ever = line.mean(np.abs(values - line.lagged(values, 1)), len(line.rows))
         self.scale = np.where(line.steps < 2, recipe.usual_change, np.nan_to_num(np.fmax(recent, 0.2 * ever)))
@@ -90,9 +87,8 @@ class Windows:
         context[outside] = np.nan
         context[:, window:, : self._past_columns] = np.nan
         means, slopes = (self._means[origins] - level) / scale, self._slopes[origins] / scale
-        return Batch(
-            *(_tensor(part, device) for part in (history, profiles / scale[..., None], means, slopes, context))
-        )
+        parts = (history, profiles / scale[..., None], means, slopes, self._records[origins], context)
+        return Batch(*(_tensor(part, device) for part in parts))
 
     def answers(self, origins: Integers, ends: Integers, device: torch.device) -> Tensor:
         """[B, H]: what followed each origin, in its window's units. NaN from each series' step in `ends` on."""

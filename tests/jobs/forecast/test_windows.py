@@ -1,0 +1,74 @@
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from jobs.series import sales
+
+from gatework.data.series import Layout, to_panel
+from gatework.jobs.forecast.recipe import choose_recipe
+from gatework.jobs.forecast.timeline import Timeline
+from gatework.jobs.forecast.windows import Windows
+
+CPU = torch.device("cpu")
+
+
+def recipe_of(values, freq=None, horizon=6):
+    frame = pd.DataFrame({"y": values}, freq and pd.date_range("2000-01-01", periods=len(values), freq=freq))
+    return choose_recipe(to_panel(frame, Layout("y")), np.array([len(values)]), horizon)
+
+
+@pytest.mark.parametrize(
+    ("freq", "length", "horizon"), [("MS", 60, 18), ("YS", 30, 4), ("W", 200, 70), ("D", 900, 14), ("h", 600, 200)]
+)
+def test_a_window_knows_nothing_of_later_rows_or_of_other_series(freq, length, horizon):
+    rng = np.random.default_rng(length)
+    frame = pd.concat(sales(length, freq=freq, seed=n).assign(shop=n, rain=rng.random(length)) for n in range(2))
+    frame.loc[rng.integers(1, length - 1, length // 10), "sales"] = np.nan
+    layout, ends = Layout("sales", ids=["shop"], past=["rain"]), np.full(2, length)
+    panel = to_panel(frame, layout)
+    recipe = choose_recipe(panel, ends, horizon)
+    windows, last = Windows(panel, recipe, ends), panel.series[1]
+    known = np.flatnonzero(~np.isnan(last.target))
+    for step in [*known[:3], *rng.choice(known, 6), known[-1]]:
+        alone = replace(panel, series=[replace(last, target=last.target[: step + 1], past=last.past[: step + 1])])
+        expected = Windows(alone, recipe, ends[:1]).cut(np.array([step]), CPU)
+        found = windows.cut(np.array([windows.timeline.starts[1] + step]), CPU)
+        torch.testing.assert_close(found, expected, equal_nan=True, rtol=1e-4, atol=1e-4)
+
+
+def test_running_means_agree_with_pandas():
+    rng = np.random.default_rng(0)
+    parts = [np.where(rng.random(length) < 0.2, np.nan, rng.random(length)) for length in (1, 50, 333)]
+    line = Timeline(list(map(len, parts)))
+    groups = pd.Series(values := line.join(parts)).groupby(line.series)
+    np.testing.assert_allclose(line.mean(values, 7), groups.rolling(7, min_periods=1).mean())
+    np.testing.assert_allclose(line.decayed(values, 0.9), groups.ewm(alpha=0.1).mean())
+    np.testing.assert_array_equal(line.lagged(values, 3), groups.shift(3))
+
+
+@pytest.mark.parametrize("period", [5, 24, 130])
+def test_a_cycle_that_no_calendar_names_is_found(period):
+    assert recipe_of(sales(8 * period + 60, season=period, freq="D")["sales"].to_numpy()).seasons == [
+        pytest.approx(period, rel=0.02)
+    ]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_noise_and_random_walks_have_no_cycle(seed):
+    noise = np.random.default_rng(seed).standard_normal(500)
+    assert recipe_of(noise).seasons == recipe_of(noise.cumsum()).seasons == []
+
+
+@pytest.mark.parametrize("power", [0.0, 0.5, 1.0])
+def test_the_power_that_steadies_the_swings_is_found_and_can_be_undone(power):
+    level = np.linspace(50, 1000, 1200)
+    recipe = recipe_of(level + 0.03 * 50**power * level ** (1 - power) * np.random.default_rng(0).normal(0, 3, 1200))
+    assert recipe.power == pytest.approx(power, abs=0.21)  # it leans towards the square root on purpose
+    values = np.array([-5, 0, 1e-3, 20, 1e6])
+    np.testing.assert_allclose(recipe.decode(recipe.encode(values)), values, atol=1e-9)
+
+
+def test_a_series_longer_than_the_search_still_shows_its_cycle():
+    assert recipe_of(np.sin(2 * np.pi * np.arange(450_000) / 50)).seasons == [50]
