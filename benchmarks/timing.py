@@ -15,6 +15,7 @@ TURN = 0.06  # seconds of calls in one contender's turn
 class Timing(NamedTuple):
     median: float  # seconds
     spread: float  # the interquartile range, as a share of the median
+    tail: float  # the 99th percentile, in seconds
 
     def __str__(self):
         value, unit = (self.median * 1e3, "ms") if self.median >= 1e-3 else (self.median * 1e6, "µs")
@@ -37,8 +38,8 @@ def race(contenders, rounds=5):
 
 
 def _summary(seconds):
-    low, median, high = np.percentile(seconds, [25, 50, 75])
-    return Timing(float(median), float((high - low) / median))
+    low, median, high, tail = np.percentile(seconds, [25, 50, 75, 99])
+    return Timing(float(median), float((high - low) / median), float(tail))
 
 
 def check_agreement(name, ours, theirs, tolerance=1e-4):

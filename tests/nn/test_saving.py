@@ -155,7 +155,8 @@ def test_anything_else_is_refused_by_name(layers, message, path):
     ("edit", "message"),
     [
         (lambda layer: layer.update({"class": "os.system"}), "there is no layer 'os.system'"),
-        (lambda layer: layer["options"].update(device="cpu"), "not its own"),
+        (lambda layer: layer["options"].update(device="cpu"), "cannot have device"),
+        (lambda layer: layer["options"].update(bias="no"), "cannot have bias='no'"),
         (lambda layer: layer["options"].update(num_layers=10**9), "too many layers"),
         (
             lambda layer: layer["options"].update(hidden_size=10**5),

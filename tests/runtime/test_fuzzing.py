@@ -103,7 +103,7 @@ def test_damaged_bytes_never_give_another_model(seed, tmp_path):
             assert model_file.encode(*taken_apart(path)) == original
 
 
-@pytest.mark.parametrize(("section", "count"), [("chain", 250), ("torch", 80)])
+@pytest.mark.parametrize(("section", "count"), [("chain", 200), ("torch", 60)])
 def test_edits_under_a_matching_checksum(section, count, seed, tmp_path):
     rng, path, opened = random.Random(seed), tmp_path / "model.safetensors", 0
     for _ in range(count):

@@ -21,19 +21,24 @@ from gatework.cpu.target import Target
 from gatework.cpu.team import denormals_flushed
 from gatework.graph import program
 from gatework.graph.graph import Graph
-from gatework.graph.node import ordered
+from gatework.graph.node import constant, ordered
 from gatework.graph.stages import AFTER, BEFORE, DURING, Loop, Products, Stage
 
 CHUNK = 12  # steps
+ONE = constant(1, 1)  # as a product's first operand, it makes that column of the weights the start of the sum
 _SUMS = 12  # that one row's product keeps in registers. With under 8, the multipliers wait for each other
 _UNROLL = 4
+_LEVEL_1_BYTES = 28 << 10  # of weights that stay in the nearest cache
 
 
 class Part:
     """One graph's share of the weights and the states. Offsets and sizes are in elements."""
 
     def __init__(self, graph: Graph, target: Target, itemsize: int) -> None:
-        self.layout = layout = Layout(program.inference(graph), target, itemsize)
+        layout = Layout(program.inference(graph), target, itemsize)
+        if layout.packed_size * itemsize > _LEVEL_1_BYTES:  # steps wait for their weights, so each should read few
+            layout = Layout(program.inference(graph), target, itemsize, hoist_from=4)
+        self.layout = layout
         self.packings = {group: _for_one_row(packing) for group, packing in layout.packings.items()}
         names = dict.fromkeys(n.attribute.parameter for n in ordered(layout.program.roots) if n.op == "vector")
         sizes = [*(packing.size for packing in self.packings.values()), *(graph.parameters[name][0] for name in names)]
@@ -197,8 +202,11 @@ class _Chunk:
         for offset, width in code.spans(vectors, tile.vectors):
             weights = packed + offset * code.lanes
             result = results._replace(start=results.start + (first + offset) * code.lanes)
-            sums = Sums(code, Tile(tile.rows, width), copies, result if group.accumulate else None)
-            for node in group.operands:
+            operands, initial = group.operands, result if group.accumulate else None
+            if initial is None and operands[0] is ONE:
+                operands, initial, weights = operands[1:], Matrix(weights, 0), weights + stride
+            sums = Sums(code, Tile(tile.rows, width), copies, initial)
+            for node in operands:
                 start, row_stride = rows.matrix(node)
                 for unit, count in code.spans(node.width, round_up(_UNROLL if tile.rows == 1 else 1, copies)):
                     sums.add(count, Matrix(start + unit, row_stride).at, Matrix(weights + unit * stride, stride).at)
@@ -217,11 +225,12 @@ class _Chunk:
 
 def _panels(code: Function, packing: Packing, backwards: Int) -> Iterator[tuple[Int, int]]:
     """Each panel's first vector, and how many it has."""
-    whole, rest = divmod(packing.vectors, packing.panel)
-    if whole <= 2:  # so short a product is measurably quicker at constant addresses
-        yield from ((turn * packing.panel, packing.panel) for turn in range(whole))
-    else:
-        with code.loop(0, whole) as turn:
-            yield code.integer(backwards).equals(0).choose(turn, whole - 1 - turn) * packing.panel, packing.panel
-    if rest:
-        yield whole * packing.panel, rest
+    starts = range(0, packing.vectors, packing.panel)
+    if len(starts) <= 2 and packing.size * code.module.itemsize <= _LEVEL_1_BYTES:  # quicker at constant addresses
+        yield from ((first, min(packing.panel, packing.vectors - first)) for first in starts)
+        return
+    with code.loop(0, len(starts)) as turn:
+        first = code.integer(backwards).equals(0).choose(turn, len(starts) - 1 - turn) * packing.panel
+        for width in sorted({packing.panel, packing.vectors - starts[-1]}):
+            with code.when((packing.vectors - first).at_most(packing.panel).equals(width)):
+                yield first, width

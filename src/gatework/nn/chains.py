@@ -161,7 +161,7 @@ def module_of(chain: Chain) -> Sequential:
                     [filled(ImportedDirection(d.graph, bool(d.reverse), bool(d.initial)), d) for d in directions]
                 )
             case chains.Embedding(table):
-                return nn.Embedding(*table.shape, _weight=torch.from_numpy(np.array(table, order="C")))
+                return nn.Embedding(len(table), table.shape[1], _weight=torch.from_numpy(np.array(table, order="C")))
             case chains.Last(reverse_units):
                 return Last(int(reverse_units))
             case chains.Flip():

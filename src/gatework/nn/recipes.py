@@ -1,5 +1,6 @@
 """A module's class and arguments as JSON values. Only the classes listed here are ever built from a file."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
@@ -36,6 +37,16 @@ _OPTIONS: dict[type[nn.Module], str] = {
     **dict.fromkeys([Sequential, nn.Sequential, ImportedRecurrence, ImportedStep, Flip, nn.Identity, nn.ReLU6], ""),
     **{kind: " ".join(options) for kind, (_, *options) in ACTIVATIONS.items()},
 }
+# The type of each option. Those in none of these lists are counts.
+_FLAGS = """batch_first bidirectional recompute bias layer_norm peephole coupled reset_after reverse initial
+    scale_grad_by_freq sparse elementwise_affine"""
+_REALS = "dropout recurrent_dropout zoneout forget_bias chrono gate_bias eps p alpha beta threshold negative_slope"
+_TYPES: dict[str, type] = {
+    **dict.fromkeys(_FLAGS.split(), bool),
+    **dict.fromkeys([*_REALS.split(), "min_val", "max_val"], float),
+    **dict.fromkeys(["nonlinearity", "activation", "approximate"], str),
+}
+_MAY_BE_NONE = ("forget_bias", "chrono", "padding_idx", "reverse_units")
 _NAMES = {kind: f"{'torch' if kind.__module__.startswith('torch') else 'gw'}.nn.{kind.__name__}" for kind in _OPTIONS}
 _CLASSES = {name: kind for kind, name in _NAMES.items()}
 
@@ -44,7 +55,9 @@ def describe(module: Any) -> dict[str, Any]:
     kind = type(module)
     if kind not in _OPTIONS:
         raise refusal(module)
-    recipe = {"class": _NAMES[kind], "options": {name: _option(module, name) for name in _OPTIONS[kind].split()}}
+    found = {name: _option(module, name) for name in _OPTIONS[kind].split()}
+    options = {name: _plain(name, value) for name, value in found.items()}
+    recipe = {"class": _NAMES[kind], "options": options}
     if isinstance(module, nn.Sequential | ImportedRecurrence):
         holder: Any = module if isinstance(module, nn.Sequential) else module.directions
         return recipe | {"layers": [[name, describe(layer)] for name, layer in holder._modules.items()]}
@@ -61,6 +74,19 @@ def _option(module: Any, name: str) -> Any:
     return module.normalized_shape[0] if name == "normalized_shape" else getattr(module, name)
 
 
+def _plain(name: str, value: Any) -> Any:
+    """Users also give NumPy's numbers, and 1 for True."""
+    return value if value is None or _is_valid(name, value) else _TYPES.get(name, int)(value)
+
+
+def _is_valid(name: str, value: Any) -> bool:
+    if value is None:
+        return name in _MAY_BE_NONE
+    if _TYPES.get(name) is float:  # torch refuses, but only when it runs, a number that float32 cannot hold
+        return type(value) in (int, float) and (abs(value) < 3e38 or abs(value) == math.inf)
+    return type(value) is _TYPES.get(name, int)
+
+
 def build(recipe: Any) -> nn.Module:
     """Call this on the meta device: the sizes are the file's word until they have been held to its tensors."""
     budget = 4 * MAX_LAYERS  # a chain's dropout layers and inner chains count here too
@@ -71,9 +97,10 @@ def build(recipe: Any) -> nn.Module:
             raise ValueError(f"there is no layer {recipe['class']!r:.60}")
         kind: Any = _CLASSES[recipe["class"]]
         options = exactly(dict, recipe["options"])  # one that is newer than the file keeps its default
-        if any(name not in _OPTIONS[kind].split() or isinstance(value, list | dict) for name, value in options.items()):
-            raise ValueError(f"the options of a {kind.__name__} are not its own")
-        budget -= max(exactly(int, options.get("num_layers", 1)), 1)
+        for name, value in options.items():
+            if name not in _OPTIONS[kind].split() or not _is_valid(name, value):
+                raise ValueError(f"a {kind.__name__} cannot have {name!s:.40}={value!r:.40}")
+        budget -= max(options.get("num_layers", 1), 1)
         if budget < 0:
             raise ValueError("it has too many layers")
         if issubclass(kind, nn.Sequential):

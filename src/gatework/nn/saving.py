@@ -1,7 +1,6 @@
 """Modules to and from the model file."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -35,8 +34,11 @@ def write(path: FilePath, module: nn.Module, job: dict[str, Any] | None = None) 
         raise refusal(module)
     arrays, state = Arrays(), module.state_dict(keep_vars=True)
     chain, recipe = None, None
-    with suppress(ValueError) if job else suppress():
+    try:
         chain, recipe = chain_of(module, arrays), _recipe(module)
+    except ValueError:
+        if job is None:
+            raise
     owners = {id(tensor): name for name, tensor in reversed(state.items())}
     section = {
         "module": recipe,
@@ -87,9 +89,8 @@ def restore(module: nn.Module, state: Mapping[str, Tensor]) -> None:
             (list(side[name].shape), side[name].is_floating_point()) if name in side else None for side in (own, state)
         )
         if needed != found:
-            raise ValueError(
-                f"the weight {name!r:.80} is {_kind(state.get(name))} in the file and {_kind(own.get(name))} in the model"
-            )
+            stored, wanted = _kind(state.get(name)), _kind(own.get(name))
+            raise ValueError(f"the weight {name!r:.80} is {stored} in the file and {wanted} in the model")
     new: dict[int, Tensor] = {}
     for name, old in own.items():
         new.setdefault(

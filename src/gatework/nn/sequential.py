@@ -48,7 +48,7 @@ class Last(torch.nn.Module):
 class Sequential(torch.nn.Sequential):
     """A chain of layers over [batch, time, ...], whatever their own `batch_first`. Only outputs are passed on.
 
-    With `lengths`, padding affects no result and no gradient, and padded outputs are zero. `gw.save` takes such a chain.
+    With `lengths`, padding affects no result and no gradient, and padded outputs are zero. `gw.save` can save it.
     """
 
     def forward(self, input: Tensor, lengths: Any = None) -> Tensor:

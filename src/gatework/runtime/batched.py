@@ -23,7 +23,7 @@ class Batched:
     def __init__(self, chain: Chain) -> None:
         self._texts = {step: to_json(step.graph) for step in chain.steps}
         self._weights = {
-            step: [np.require(step.weights[name], requirements="CA") for name in step.graph.parameters]
+            step: [np.require(step.weights[name], requirements=["C", "A"]) for name in step.graph.parameters]
             for step in chain.steps
         }
         self._addresses = {step: [array.ctypes.data for array in own] for step, own in self._weights.items()}
@@ -49,6 +49,6 @@ def _launch(
     passes = passes_for(text, itemsize, None)
     count = len(passes.graph.states)
     x, y, *rest = map(launch.Slot, range(2 + 2 * count + len(passes.graph.parameters)))
-    sequences = [x, width, steps * width], [y, time_stride // itemsize, batch_stride // itemsize]
+    sequences = (x, width, steps * width), (y, time_stride // itemsize, batch_stride // itemsize)
     direction = launch.Direction(int(reverse), 0, *sequences, rest[:count], rest[count : 2 * count], rest[2 * count :])
     return launch.Launch(passes, passes.forward, Extent(steps, batch, pad=pad), threads, [direction])

@@ -56,7 +56,7 @@ class Step:
 
 @dataclass(frozen=True, eq=False)
 class Direction(Step):
-    """A cell's passage over time. In `reverse` it starts at a row's last valid step; outputs stay at their own steps."""
+    """A cell's passage over time. In `reverse` it starts at a row's last valid step; outputs stay at their steps."""
 
     reverse: bool = False
     initial: tuple[Array, ...] = ()  # [width] for each state; or none, for the graph's own initial values
@@ -174,7 +174,7 @@ class Chain:
 
     @cached_property
     def state_names(self) -> dict[str, int]:
-        """Each state's width, in order. "1.h" is h of the second recurrent layer; "reverse.1.h" is its second direction's."""
+        """With their widths. "1.h" is h in the second recurrent layer; "reverse.1.h", in its second direction."""
         recurrences = (layer for layer in self.layers if isinstance(layer, Recurrence))
         return {
             f"{prefix}{number}.{state.name}": state.node.width

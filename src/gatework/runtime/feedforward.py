@@ -69,6 +69,10 @@ def _elu(v: Value, alpha: float = 1.0) -> Value:
     return gw.where(v > 0, v, alpha * (gw.exp(gw.where(v > 0, 0, v)) - 1))
 
 
+def _celu(v: Value, alpha: float = 1.0) -> Value:
+    return alpha * _elu(v / alpha)
+
+
 def _gelu(v: Value, approximate: str = "none") -> Value:
     if approximate == "tanh":
         return v * gw.sigmoid(math.sqrt(8 / math.pi) * (v + 0.044715 * v**3))
@@ -83,19 +87,27 @@ def _hard_sigmoid(v: Value, slope: float = 1 / 6, offset: float = 0.5) -> Value:
     return gw.clip(slope * v + offset, 0, 1)
 
 
+def _hard_tanh(v: Value, min_val: float = -1.0, max_val: float = 1.0) -> Value:
+    return gw.clip(v, min_val, max_val)
+
+
+def _leaky_relu(v: Value, negative_slope: float = 0.01) -> Value:
+    return gw.where(v > 0, v, negative_slope * v)
+
+
 def _softplus(v: Value, beta: float = 1.0, threshold: float = math.inf) -> Value:
     return gw.where(v * beta > threshold, v, gw.softplus(v * beta) / beta)
 
 
 ACTIVATIONS: dict[str, Callable[..., Value]] = {
-    "celu": lambda v, alpha=1.0: alpha * _elu(v / alpha),
+    "celu": _celu,
     "elu": _elu,
     "gelu": _gelu,
     "hard_sigmoid": _hard_sigmoid,
     "hard_swish": lambda v: v * _hard_sigmoid(v),
-    "hard_tanh": lambda v, min_val=-1.0, max_val=1.0: gw.clip(v, min_val, max_val),
+    "hard_tanh": _hard_tanh,
     "identity": lambda v: v,
-    "leaky_relu": lambda v, negative_slope=0.01: gw.where(v > 0, v, negative_slope * v),
+    "leaky_relu": _leaky_relu,
     "log_sigmoid": lambda v: -gw.softplus(-v),
     "log_softmax": _log_softmax,
     "mish": lambda v: v * gw.tanh(gw.softplus(v)),

@@ -32,7 +32,7 @@ def shaped(chain: Chain, x: Any, *forms: tuple[str, ...]) -> Array:
 def converted(chain: Chain, x: Array, lengths: Array | None = None) -> Array:
     """Contiguous, in the chain's type or as 32-bit tokens. Padding may hold anything."""
     if chain.tokens is None:
-        return np.require(x, chain.dtype, "CA")
+        return np.require(x, chain.dtype, ["C", "A"])
     if lengths is not None:
         x = np.where(np.arange(x.shape[1]) < lengths[:, None], x, 0)
     is_token = (x >= 0) & (x < chain.tokens) & (x == np.floor(x) if x.dtype.kind == "f" else True)
@@ -40,7 +40,7 @@ def converted(chain: Chain, x: Array, lengths: Array | None = None) -> Array:
         raise ValueError(
             f"{x[~is_token][0]} is not a token: this model's are whole numbers from 0 to {chain.tokens - 1}"
         )
-    return np.require(x, np.int32, "CA")
+    return np.require(x, np.int32, ["C", "A"])
 
 
 def row_lengths(lengths: Any, batch: int, steps: int) -> Array:

@@ -44,7 +44,7 @@ class Network:
         """From [batch, time, features] to [batch, time, outputs], or after `Last` to [batch, outputs].
 
         Tokens have no axis of features, and one sequence needs no batch axis. Outputs past `lengths` are zero, and the
-        padding affects nothing. With `return_state` the result is `(y, state)`, and a later call can go on from `state`.
+        padding affects nothing. With `return_state` the result is `(y, state)`, and a later call can take that `state`.
         """
         chain = self.chain
         x = inputs.shaped(chain, x, ("batch", "time"), ("time",))

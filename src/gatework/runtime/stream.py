@@ -1,6 +1,7 @@
 """One sequence through a network, as its steps arrive."""
 
 import ctypes
+import struct
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +18,7 @@ from gatework.runtime.streamed import Streamed, obstacle
 
 _BRIEF_BYTES = 1 << 18  # with fewer weights than this, a step is over too soon to be worth letting other threads run
 _WHOLE_NUMBERS = (int, np.integer)
-_Words = ctypes.c_int64 * 6
+_WORDS = struct.Struct("6Q")  # the arguments of `advance`
 
 
 class Engine:
@@ -36,7 +37,9 @@ class Engine:
         module.function(run, (), ["i64"], export="run")
         self._library = Library(str(module), pipeline.target)
         address = self._library.address("run")
-        self.run = ctypes.CFUNCTYPE(None)(address)  # it takes `_Words`; declaring that would slow each call
+        self.run = ctypes.CFUNCTYPE(None)(
+            address
+        )  # it takes the bytes of `_WORDS`; declaring that would slow each call
         self.step = ctypes.PYFUNCTYPE(None)(address) if weights.nbytes < _BRIEF_BYTES else self.run
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -58,7 +61,7 @@ class Stream:
         self._y = streamed.zeros(chain.widths[-1])
         self._tokens, self._shape = chain.tokens or 0, None if chain.tokens else self._x.shape
         self._fixed = [array.ctypes.data for array in (streamed.weights, self._states, self._scratch)]
-        self._words = ctypes.byref(_Words(1, *self._fixed, self._x.ctypes.data, self._y.ctypes.data))
+        self._words = _WORDS.pack(1, *self._fixed, self._x.ctypes.data, self._y.ctypes.data)
         self.reset()
         if state is not None:
             self.state = state
@@ -76,9 +79,12 @@ class Stream:
 
     def run(self, block: ArrayLike) -> Array:
         """From [time, features], or [time] tokens, to [time, outputs]: the same numbers as a `step` for each row."""
-        x = inputs.converted(self._chain, inputs.shaped(self._chain, block, ("time",)))
+        if type(block) is np.ndarray and block.shape[1:] == self._shape and block.dtype.kind == "f":
+            x = np.ascontiguousarray(block, self._y.dtype)
+        else:
+            x = inputs.converted(self._chain, inputs.shaped(self._chain, block, ("time",)))
         y = np.empty((len(x), len(self._y)), self._y.dtype)
-        self._engine.run(_Words(len(x), *self._fixed, x.ctypes.data, y.ctypes.data))
+        self._engine.run(_WORDS.pack(len(x), *self._fixed, x.ctypes.data, y.ctypes.data))
         return y
 
     def reset(self) -> None:

@@ -10,6 +10,7 @@ from gatework.cpu.streaming import Part, Pipeline
 from gatework.cpu.target import Target
 from gatework.graph.graph import block_shape
 from gatework.runtime.chain import Array, Chain, Embedding, Flip, Last, Recurrence, Step, steps_of
+from gatework.runtime.folding import with_biases_folded
 
 
 def obstacle(chain: Chain) -> str | None:
@@ -29,12 +30,14 @@ class Streamed:
     def __init__(self, chain: Chain, target: Target) -> None:
         first = chain.layers[0]
         self.chain, self._table = chain, first.table if isinstance(first, Embedding) else None
-        layers = [[step.graph for step in steps] for steps in map(steps_of, chain.layers) if steps]
+        folded = [list(map(with_biases_folded, steps)) for steps in map(steps_of, chain.layers) if steps]
+        self._steps = [step for steps in folded for step in steps]
+        layers = [[step.graph for step in steps] for steps in folded]
         shape = None if self._table is None else self._table.shape
         self.pipeline = Pipeline(layers, shape, target, chain.dtype.itemsize)
         self.places = [  # of each state, in the order of `chain.state_names`
             slice(placed.states + start, placed.states + start + state.node.width)
-            for placed, step in zip(self.pipeline.placed, chain.steps, strict=True)
+            for placed, step in zip(self.pipeline.placed, self._steps, strict=True)
             for start, state in zip(placed.part.state_starts, step.graph.states, strict=True)
         ]
 
@@ -58,7 +61,7 @@ class Streamed:
         if self._table is not None:
             weights[: self._table.size] = self._table.ravel()
             weights[self._table.size :][: self._table.shape[1]] = np.nan
-        for placed, step in zip(self.pipeline.placed, self.chain.steps, strict=True):
+        for placed, step in zip(self.pipeline.placed, self._steps, strict=True):
             _pack(placed.part, step, weights[placed.weights :])
         return weights
 
