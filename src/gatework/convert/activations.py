@@ -1,7 +1,7 @@
 """Other frameworks' activation functions, in the cell language."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from gatework.graph import language as gw
 from gatework.graph.language import Value
@@ -22,7 +22,8 @@ FUNCTIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
 }
 
 
-class Activation(NamedTuple):
+@dataclass(frozen=True)
+class Activation:
     """One of FUNCTIONS, on an argument that is first held within ±clip."""
 
     name: str

@@ -30,7 +30,7 @@ class Stack(NamedTuple):
 def from_safetensors(path: Path, layer: str | None, options: Mapping[str, Any]) -> Stack:
     @cache
     def raw() -> dict[str, Any]:
-        return dict(safetensors.deserialize(path.read_bytes()))
+        return dict(safetensors.deserialize(path.read_bytes()))  # type: ignore[no-untyped-call, unused-ignore]
 
     def fetch(name: str) -> Any:
         if file.get_slice(name).get_dtype() != "BF16":

@@ -40,7 +40,8 @@ def run(scan: Scan, tensors: Tensors) -> Sequence[Tensor]:
     directions = [dict(zip(graph.parameters, tensors.parameters[way * each :], strict=False)) for way in range(count)]
     w, r, b, *peepholes = operator.weights(directions, torch)
     lengths = None if scan.lengths is None else scan.lengths.to(x.device, torch.int32)
-    inputs = [x, w, r, b, lengths, *(tensors.states or [None] * len(graph.states)), *peepholes]
+    starts: Sequence[Tensor | None] = tensors.states
+    inputs = [x, w, r, b, lengths, *(starts or [None] * len(graph.states)), *peepholes]
     while inputs[-1] is None:
         inputs.pop()
     attributes = operator.attributes("bidirectional" if count == 2 else "forward")

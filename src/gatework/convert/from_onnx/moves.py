@@ -169,7 +169,7 @@ def _broadcasting(function: Callable[..., Any]) -> Callable[..., Array]:
 
 
 # What exporters compute on shapes and on weights.
-FOLDS: dict[str, Callable[..., Array]] = {
+FOLDS: dict[str, Callable[..., Any]] = {
     "Add": _broadcasting(operator.add),
     "Div": _broadcasting(_divide),
     "Equal": _broadcasting(operator.eq),

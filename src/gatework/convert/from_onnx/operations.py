@@ -50,7 +50,7 @@ class Scope:
         self.outer = outer
         self.constants = {tensor.name: array_of(tensor) for tensor in graph.initializer}
         self.inputs = {each.name: each.type.tensor_type for each in graph.input if each.name not in self.constants}
-        self.outputs = [each.name for each in graph.output]
+        self.outputs: list[str] = [each.name for each in graph.output]
         self.operations: list[Operation] = []
         self.producers: dict[str, Operation] = {}
         for node in graph.node:
@@ -76,10 +76,10 @@ class Scope:
         return list(map(plain, value)) if isinstance(value, list) else plain(value)
 
     def producer(self, name: str) -> Operation | None:
-        return self.producers.get(name) or (self.outer and self.outer.producer(name))
+        return self.producers.get(name) or (self.outer.producer(name) if self.outer else None)
 
     def constant(self, name: str) -> Array | None:
-        return self.constants[name] if name in self.constants else self.outer and self.outer.constant(name)
+        return self.outer.constant(name) if self.outer and name not in self.constants else self.constants.get(name)
 
     def scopes(self) -> Iterator["Scope"]:
         yield self

@@ -75,7 +75,7 @@ def recurrent(
         options: dict[str, Any] = {role: next(functions) for role in _ROLES[kind]}
         if kind == "LSTM":
             options |= {"peephole": peepholes is not None, "coupled": bool(input_forget)}
-            options["state_activation"] = options["state_activation"]._replace(clip=clip if clip_cell else None)
+            options["state_activation"] = replace(options["state_activation"], clip=clip if clip_cell else None)
         options |= {"reset_after": bool(linear_before_reset)} if kind == "GRU" else {}
         biases = None if b is None else (b[way, :height], b[way, height:])
         others = {} if peepholes is None else dict(zip(PEEPHOLES, np.split(peepholes[way], 3), strict=True))

@@ -14,7 +14,7 @@ from onnx import TensorProto, helper
 from gatework._version import __version__
 from gatework.convert.standard import STARTS_KEY, Operator, recognise
 from gatework.convert.to_onnx.step import write_step
-from gatework.convert.to_onnx.writer import Writer
+from gatework.convert.to_onnx.writer import Input, Writer
 from gatework.runtime.chain import Chain, Direction, Embedding, Flip, Last, Recurrence, Step
 
 OPSET, IR_VERSION = 17, 8
@@ -142,7 +142,7 @@ class _Layers:
         kinds = list(zip(*states, strict=True))  # h of each direction, then c
         starts = [write.joined([write("Unsqueeze", name, [0]) for name in names], 0) for names in kinds]
         lengths = write("Cast", "lengths", to=TensorProto.INT32) if self._has_lengths else ""
-        inputs = [x, *weights[:3], lengths, *starts, *weights[3:]]
+        inputs: list[Input] = [x, *weights[:3], lengths, *starts, *weights[3:]]
         y, *finals = write.several(1 + len(kinds), operator.name, *inputs, **operator.attributes(direction))
         for names, final in zip(kinds, finals, strict=True):
             for way, name in enumerate(names):
