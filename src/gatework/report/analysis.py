@@ -1,0 +1,103 @@
+"""What a model remembers of one input."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from gatework.graph.language import positive
+from gatework.nn import Seq2Seq
+from gatework.nn.chains import module_of
+from gatework.report import findings, lags
+from gatework.report.capture import Run, capture
+from gatework.report.findings import Finding
+from gatework.report.measures import Array, Layer, measure
+from gatework.runtime.network import Network
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Analysis:
+    """What `analyse` measured. Printing it gives the findings.
+
+    layers       each direction of each recurrent layer, in the order in which they ran
+    inputs       what the first of them read: [sequences, steps, features]
+    sensitivity  how far the input at each lag moves the top recurrent layer's output: [lags], 1 at its peak
+    findings     what looks wrong, each with its remedy
+    """
+
+    layers: list[Layer]
+    inputs: Array
+    sensitivity: Array
+    findings: list[Finding]
+
+    def reach(self, share: float = 0.9) -> int:
+        """The lag within which this share of the sensitivity lies. 0 means the present step alone."""
+        if not 0 < share <= 1:
+            raise ValueError(f"share must be above 0 and at most 1, not {share!r}")
+        return findings.reach(self.sensitivity, share)
+
+    def __repr__(self) -> str:
+        return f"<Analysis: {len(self.layers)} layers and directions, {len(self.findings)} findings>"
+
+    def __str__(self) -> str:
+        lines = [f"90% of the sensitivity to the input lies within a lag of {self.reach():,}."]
+        for layer in self.layers:
+            typical, longest = map(findings.duration, (np.median(layer.memory_times), layer.memory_times.max()))
+            lines.append(f"{layer.name} ({layer.cell}): the median memory time is {typical}, the longest {longest}.")
+        return "\n\n".join(["\n".join(lines), *(map(str, self.findings) if self.findings else [findings.HEALTHY])])
+
+
+def analyse(model: torch.nn.Module | Network, *inputs: Any, window: int | None = None, **options: Any) -> Analysis:
+    """Call `model(*inputs, **options)` in evaluation mode, and measure every recurrent layer that runs.
+
+    The model is a layer of `gw.nn`, any torch module that holds some, or what `gw.load` gives. `window` is the length
+    of the sequences that it trains on, if the input's are different. The model and torch's generator stay as they were.
+    """
+    module = module_of(model.chain) if isinstance(model, Network) else model
+    if not isinstance(module, torch.nn.Module):
+        raise ValueError(f"analyse takes a torch module or a loaded network, not a {type(model).__name__}")
+    if not inputs:
+        raise ValueError("analyse needs an input for the model: analyse(model, x)")
+    return analyse_call(module, lambda: module(*(as_input(each, module) for each in inputs), **options), window)
+
+
+def analyse_call(
+    model: torch.nn.Module, call: Callable[[], object], window: int | None, main: str | None = None, grid_axis: int = -1
+) -> Analysis:
+    """`main` names the layer that reads the input's own steps, if that is not the first to run."""
+    if window is not None:
+        positive("window", window)
+    generator, captured = torch.Generator().manual_seed(0), capture(model, call, grid_axis)
+    captured.sort(key=lambda runs: runs[0].path != main)
+    layers = [measure(run, direction, name, generator) for run, direction, name in _named(captured)]
+    # A decoder's steps are not its source's, even where there happen to be as many.
+    decoders = {f"{path}.decoder".lstrip(".") for path, each in model.named_modules() if isinstance(each, Seq2Seq)}
+    reading = [captured[0], *(runs for runs in captured[1:] if runs[0].path not in decoders)]
+    sensitivity, first = lags.sensitivity(reading, generator).numpy(force=True), captured[0][0]
+    window = window or int(first.lengths[first.lengths > 0].median())
+    inputs = first.laid_out(first.x).flatten(2).numpy(force=True)
+    return Analysis(layers, inputs, sensitivity, findings.examine(layers, sensitivity, window))
+
+
+def as_input(value: Any, model: torch.nn.Module) -> Any:
+    """An array as a tensor that suits the model's weights."""
+    if not isinstance(value, np.ndarray):
+        return value
+    weight, tensor = next(model.parameters(), torch.empty(0)), torch.from_numpy(np.array(value, order="C"))
+    takes_tokens = any(isinstance(each, torch.nn.Embedding) for each in model.modules())
+    return tensor.to(weight.device, torch.int64 if takes_tokens and not tensor.is_floating_point() else weight.dtype)
+
+
+def _named(captured: Sequence[Sequence[Run]]) -> Iterator[tuple[Run, int, str]]:
+    """Layers count from 0 within each named module. Those of a chain, whose names are numbers, count together."""
+    depths: Counter[str] = Counter()
+    for runs in captured:
+        owner = ".".join(part for part in runs[0].path.split(".") if not part.isdigit())
+        name = f"{owner} layer {depths[owner]}".lstrip()
+        depths[owner] += 1
+        for run in runs:
+            for direction, reverse in enumerate(run.reverse):
+                yield run, direction, name + (f", corner {direction}" if run.is_grid else ", reverse" * reverse)

@@ -1,0 +1,26 @@
+"""From a model's file and a file of data to an analysis."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from gatework import _models
+from gatework.data.source import Source
+from gatework.jobs.base import Job
+from gatework.report import plain_data
+from gatework.report.analysis import Analysis, analyse_call
+from gatework.report.excerpt import Excerpt, Window
+from gatework.report.job_data import EXCERPTS
+
+
+def inspect(
+    model: Path, data: Source, window: Window, *, layer: str | None, columns: Sequence[str], vocabulary: Path | None
+) -> tuple[Analysis, Excerpt]:
+    contents = _models.read(model, layer, {})
+    if (contents.job or {}).get("name") in tuple(EXCERPTS):
+        if columns or vocabulary:
+            raise ValueError(f"{model} knows how to read its data. Drop --{'column' if columns else 'vocabulary'}")
+        job = Job.load(model)
+        excerpt = EXCERPTS[job.name](job, data, window)
+    else:
+        excerpt = plain_data.excerpt(_models.chain_in(contents, model), data, window, columns, vocabulary)
+    return analyse_call(excerpt.model, excerpt.call, excerpt.window, excerpt.main, excerpt.grid_axis), excerpt

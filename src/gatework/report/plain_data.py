@@ -1,0 +1,145 @@
+"""A file of inputs for a bare network, which knows its input's width and nothing else about it."""
+
+import json
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from gatework.data.columns import as_text, count, listing, quote, words
+from gatework.data.numbers import to_numbers
+from gatework.data.ragged import Ragged
+from gatework.data.source import Source
+from gatework.data.tables import find_column
+from gatework.data.text import split
+from gatework.nn.chains import module_of
+from gatework.report.analysis import as_input
+from gatework.report.excerpt import Axis, Excerpt, Window
+from gatework.report.measures import Array
+from gatework.runtime.chain import Chain
+
+_INDEX_WORDS = {"date", "time", "timestamp", "datetime", "index", "step"}
+
+
+def excerpt(chain: Chain, data: Source, window: Window, columns: Sequence[str], vocabulary: Path | None) -> Excerpt:
+    tokens, width = chain.tokens, chain.widths[0]
+    if columns and (vocabulary or data.path.suffix.lower() == ".npy"):
+        raise ValueError(f"{data} is not read as a table, so it has no columns. Drop --column")
+    notes: list[str] = []
+    names: list[str] = []
+    labels: list[str] = []
+    joiner = None
+    if vocabulary:
+        if not tokens:
+            raise ValueError("the model takes numbers, not tokens. Drop --vocabulary")
+        values, labels, joiner = _read_tokens(data, vocabulary, notes)
+    elif data.path.suffix.lower() == ".npy":
+        values = _read_array(data, width, are_tokens=bool(tokens))
+    else:
+        if tokens and data.path.suffix.lower() == ".txt":
+            raise ValueError("the model takes numbered tokens. To give it text, name their JSON file with --vocabulary")
+        values, labels, names = _read_table(data, width, columns, notes)
+
+    chosen, note = window.cut(len(values), lambda _: values.shape[1])
+    parts = [np.asarray(values[row, steps], np.float64) for row, steps in chosen.items()]
+    for part, (row, steps) in zip(parts, chosen.items(), strict=True):
+        wrong = ~np.isfinite(part) | ((part < 0) | (part >= tokens) | (part % 1 != 0) if tokens else False)
+        if wrong.any():
+            step, column = np.argwhere(wrong)[0]
+            place = f"{quote(names[column])} in {labels[steps][step]}" if names else f"step {steps.start + step:,}"
+            needed = f"a token from 0 to {tokens - 1:,}" if tokens else "a number"
+            raise ValueError(
+                f"{place}{f' of example {row:,}' if len(values) > 1 else ''} is not {needed}. "
+                "Mend it, or leave it out with --start and --steps"
+            )
+    model, (padded, lengths) = module_of(chain), Ragged(parts).padded(np.arange(len(parts)))
+    x = as_input(padded[..., 0].astype(np.int64) if tokens else padded, model)
+    axis = Axis(
+        [f"example {row:,}" for row in chosen],
+        [labels[steps] for steps in chosen.values()] if labels else (),
+        joiner,
+        parts if joiner is None else (),
+        names,
+    )
+    return Excerpt(model, lambda: model(x, torch.from_numpy(lengths)), axis, [*notes, note])
+
+
+def _read_array(data: Source, width: int, *, are_tokens: bool) -> Array:
+    """[examples, steps, width]"""
+    try:
+        array: Array = np.lib.format.open_memmap(data.path, "r")
+    except ValueError as error:
+        raise ValueError(f"Cannot read {data}: {error}. Save an array of numbers with numpy.save.") from None
+    values = array[..., None] if are_tokens or (array.ndim == 1 and width == 1) else array
+    if array.dtype.kind not in "biuf" or values.ndim not in (2, 3) or values.shape[-1] != width or not values.size:
+        needed = "[steps] or [examples, steps]" if are_tokens else f"[steps, {width}] or [examples, steps, {width}]"
+        raise ValueError(f"the model takes numbers of {needed}, but {data} holds {array.dtype} of {list(array.shape)}")
+    return values if values.ndim == 3 else values[None]
+
+
+def _read_table(
+    data: Source, width: int, columns: Sequence[str], notes: list[str]
+) -> tuple[Array, list[str], list[str]]:
+    """The values as [1, rows, width], a label for each row, and the columns' names."""
+    table = data.table(header=False)
+    if not _is_headless(table):
+        table = data.table(wanted=columns[0] if columns else None)
+    notes += table.attrs["notes"]
+    numeric = {}
+    for name in [find_column(table, column) for column in columns] or table.columns:
+        try:
+            numeric[name] = to_numbers(table[name])
+        except ValueError:
+            if columns:
+                raise
+    if not columns:
+        numeric = {name: read for name, read in numeric.items() if np.isfinite(read[0]).any()}
+        if len(numeric) > width:
+            numeric = {name: read for name, read in numeric.items() if not _is_index(name, read[0])}
+    names = list(map(str, numeric))
+    if len(names) != width:
+        found = f"{count(len(names), 'column')} of numbers{': ' if names else ''}{listing(names, 12)}"
+        raise ValueError(
+            f"the model takes {count(width, 'input')} a step, but there {'is' if len(names) == 1 else 'are'} {found}. "
+            "Name each input with --column, in the model's order"
+        )
+    notes += [note for _, its_notes in numeric.values() for note in its_notes]
+    notes.append(f"The model reads {listing(names, 8)}, without any scaling.")
+    labels = [f"row {number:,}" for number in table.index]
+    if (first := table.columns[0]) not in numeric:
+        labels = [f"{row} ({text:.40})" for row, text in zip(labels, as_text(table[first]), strict=True)]
+    return np.stack([values for values, _ in numeric.values()], 1)[None], labels, names
+
+
+def _is_index(name: Hashable, values: Array) -> bool:
+    return bool(words(name) & _INDEX_WORDS) or (len(values) > 2 and bool((np.diff(values) == 1).all()))
+
+
+def _is_headless(table: pd.DataFrame) -> bool:
+    """Whether the first row is numbers too, and not the 0, 1, 2 with which pandas names an array's columns."""
+    try:
+        first = to_numbers(table.iloc[0])[0]
+    except ValueError:
+        return False
+    return bool(np.isfinite(first).all()) and (len(first) == 1 or not np.array_equal(first, np.arange(len(first))))
+
+
+def _read_tokens(data: Source, vocabulary: Path, notes: list[str]) -> tuple[Array, list[str], str]:
+    """The text's numbers as [1, tokens, 1], the tokens, and what goes between them."""
+    numbers = None
+    with suppress(json.JSONDecodeError, TypeError, RecursionError):
+        known = json.loads(Source(vocabulary).text())
+        numbers = {token: number for number, token in enumerate(known)} if isinstance(known, list) else known
+    if not isinstance(numbers, dict) or {(type(token), type(n)) for token, n in numbers.items()} != {(str, int)}:
+        raise ValueError(f"{vocabulary} must be a JSON list of tokens, or an object of tokens and their numbers")
+    by_character = 2 * sum(len(token) == 1 for token in numbers) > len(numbers)
+    tokens = split(data.text(), "character" if by_character else "word")
+    if not any(token in numbers for token in tokens):
+        raise ValueError(f"{data} has none of the tokens in {vocabulary}")
+    if unknown := list(dict.fromkeys(token for token in tokens if token not in numbers)):
+        notes.append(f"Tokens that the vocabulary lacks are read as number 0: {listing(unknown, 6)}.")
+    values = np.array([numbers.get(token, 0) for token in tokens])
+    return values[None, :, None], tokens, "" if by_character else " "

@@ -1,0 +1,175 @@
+"""Both pages, in headless Chromium."""
+
+import shutil
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+from playwright.sync_api import sync_playwright
+
+import gatework as gw
+from gatework.cli.main import main
+from gatework.report.excerpt import Alignment, Axis
+from gatework.report.report_page import report_page
+
+PHONE = 375
+MARKUP = ["</script>", "<img src=x>", "<b>bold</b>", "<a href='x'>a</a>", "&amp;", "%{y}", "$title"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, timeout=0)
+
+
+@contextmanager
+def opened(browser, path, width=1100):
+    """The page, which must log nothing, ask for nothing and fit its window."""
+    page, complaints, requests = browser.new_page(viewport={"width": width, "height": 900}, offline=True), [], []
+    page.set_default_timeout(300_000)
+    page.on("console", lambda message: complaints.append(message.text))
+    page.on("pageerror", lambda error: complaints.append(error.stack))
+    page.on("request", lambda request: requests.append(request.url))
+    page.add_init_script("addEventListener('unhandledrejection', () => (document.body.ariaBusy = false))")
+    page.goto(path.as_uri())
+    page.wait_for_selector("body[aria-busy=false]")
+    assert complaints == []
+    yield page
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert complaints == []
+    assert [url for url in requests if not url.startswith(("data:", "blob:"))] == [path.as_uri()]
+    page.close()
+
+
+def plotted(page, plot, trace, key="y"):
+    script = "([plot, n, key]) => Array.from(byId(plot).data[n][key], (v) => (v?.length ? Array.from(v) : v))"
+    return np.array(page.evaluate(script, [plot, trace, key]), float)
+
+
+def point_at(page, plot, across, down):
+    area = page.locator(f"#{plot} .nsewdrag").first
+    area.scroll_into_view_if_needed()
+    box = area.bounding_box()
+    page.mouse.move(box["x"] + across * box["width"], box["y"] + down * box["height"], steps=2)
+
+
+@pytest.fixture(scope="module")
+def analysis():
+    torch.manual_seed(0)
+    return gw.report.analyse(gw.nn.LSTM(3, 8, 2), torch.randn(70, 3))
+
+
+def test_the_reports_controls_show_the_measured_values(browser, analysis, tmp_path):
+    gw.report.write_report(analysis, tmp_path / "report.html")
+    with opened(browser, tmp_path / "report.html") as page:
+        assert page.locator("section").first.get_attribute("id") == "findings"
+        assert page.locator(".finding").count() == len(analysis.findings) > 0
+        np.testing.assert_allclose(plotted(page, "heat", 2), analysis.inputs[0, :, 0], rtol=1e-5)
+
+        page.select_option("#layer", "1")
+        page.get_by_role("button", name="forget").click()
+        page.fill("#unit", "5")
+        layer = analysis.layers[1]
+        gates = layer.values["forget"][0].T
+        np.testing.assert_allclose(plotted(page, "heat", 0, "z"), gates[np.argsort(-layer.memory_times)], atol=0.002)
+        np.testing.assert_allclose(plotted(page, "heat", 1), gates[5], atol=0.002)
+        np.testing.assert_allclose(plotted(page, "gradients", 1), layer.gradients["c"], rtol=1e-5)
+
+        page.select_option("#order", "number")
+        point_at(page, "heat", 10.5 / 70, 2.5 / 8)
+        assert "step 10unit 2: 0." in page.locator("#heat .hovertext").text_content()
+        page.mouse.down(), page.mouse.up()
+        page.wait_for_function("() => byId('unit').value === '2'")
+        np.testing.assert_allclose(plotted(page, "heat", 1), gates[2], atol=0.002)
+
+        page.locator(".finding button").first.click()
+        assert page.inner_text("#flow-layer") == analysis.findings[0].layer
+
+
+def test_a_users_text_stays_text_and_is_coloured_by_the_unit(browser, analysis, tmp_path):
+    tokens = MARKUP * 10
+    alignments = [
+        Alignment(title, MARKUP, MARKUP, np.eye(7)[::step]) for title, step in zip(MARKUP, (1, -1), strict=False)
+    ]
+    html = report_page(analysis, " ".join(MARKUP), Axis(MARKUP, [tokens], " "), MARKUP, alignments=alignments)
+    (tmp_path / "report.html").write_text(html, "utf-8")
+    with opened(browser, tmp_path / "report.html", PHONE) as page:
+        assert page.title() == page.inner_text("h1") == " ".join(MARKUP)
+        assert page.locator("#text span").all_text_contents() == [f"{token} " for token in tokens]
+        assert page.locator("#alignment .ytick text").all_text_contents() == MARKUP
+        point_at(page, "heat", 6.5 / 70, 0.3)
+        assert " ".join(MARKUP) in page.locator("#heat .hovertext").text_content()
+        assert page.locator("main img, main a").count() == 0
+
+        page.fill("#unit", "3")
+        spans = page.locator("#text span").evaluate_all("(all) => all.map((s) => [s.title, s.style.background])")
+        np.testing.assert_allclose(
+            [float(title) for title, _ in spans], analysis.layers[0].values["c"][0, :, 3], atol=0.01
+        )
+        assert len({colour for _, colour in spans}) > 20
+        page.select_option("#example", "1")
+        np.testing.assert_allclose(plotted(page, "alignment", 0, "z"), np.eye(7)[::-1])
+
+
+def test_tokens_must_match_the_steps(analysis, tmp_path):
+    with pytest.raises(ValueError, match="tokens must name every step"):
+        gw.report.write_report(analysis, tmp_path / "report.html", tokens=["one", "two"])
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_report_on_two_layers_of_256_over_2000_steps_is_under_10_mb(browser, tmp_path):
+    torch.manual_seed(0)
+    analysis = gw.report.analyse(gw.nn.LSTM(32, 256, 2), torch.randn(2000, 32))  # noise, which compresses worst
+    gw.report.write_report(analysis, tmp_path / "report.html")
+    assert (tmp_path / "report.html").stat().st_size < 10_000_000
+    with opened(browser, tmp_path / "report.html") as page:
+        expected = analysis.layers[0].values["c"][0, :, int(page.input_value("#unit"))]
+        np.testing.assert_allclose(plotted(page, "heat", 1), expected, atol=np.ptp(expected) / 250)
+
+
+@pytest.fixture(scope="module")
+def lesson(tmp_path_factory):
+    path = tmp_path_factory.mktemp("lesson") / "page.html"
+    assert main(["explain", "--out", str(path)]) == 0
+    return path
+
+
+def test_the_lessons_figures_follow_their_controls(browser, lesson):
+    with opened(browser, lesson) as page:
+
+        def cell_and_output():
+            return [page.text_content(f"[data-value={name}]") for name in ("cell", "shown")]
+
+        assert cell_and_output() == ["1.30", "0.52"]  # 0.9 × 1 + 0.5 × 0.8, and 0.6 × tanh of that
+        presets = {"keep": "1.00 0.76", "erase": "0.00 0.00", "write": "0.80 0.66", "hide": "1.00 0.00"}
+        for preset, expected in presets.items():
+            page.get_by_role("button", name=preset).click()
+            assert cell_and_output() == expected.split()
+        page.fill("#forget", "0.25")
+        assert cell_and_output() == ["0.25", "0.00"]
+
+        assert plotted(page, "survival", 0)[20] == pytest.approx(0.95**20)
+        before = [plotted(page, "survival", trace)[10] for trace in range(7)]
+        for slider in ("#gate", "#factor", "#weight"):
+            page.fill(slider, "0")
+        assert all(0 < plotted(page, "survival", trace)[10] < before[trace] for trace in range(7))
+        assert (plotted(page, "survival", 6) <= plotted(page, "survival", 5)).all()
+
+        assert page.inner_text("#LSTM-words").strip() == "The cats that the dog chased are cute ."
+        gap = np.abs(plotted(page, "LSTM-trace", 0) - plotted(page, "LSTM-trace", 1))
+        assert gap[0] == 0
+        assert gap[1:6].min() > 0.5  # from the subject to the verb, the unit holds the number
+        page.get_by_role("button", name="The cat", exact=True).click()
+        page.fill("#distractors", "2")
+        assert page.inner_text("#RNN-words").strip() == "The cat that the dogs chased near the birds is cute ."
+        assert len(plotted(page, "RNN-trace", 0)) == 12
+        lstm, rnn = np.split(np.array([plotted(page, "accuracy", trace) for trace in range(10)]), 2)
+        assert np.median(lstm, 0).min() > 0.9
+        assert np.median(rnn[:, 0]) > 0.9
+        assert rnn[:, -1].mean() < lstm[:, -1].mean()
+
+        page.set_viewport_size({"width": PHONE, "height": 700})
+        page.wait_for_function(f"() => document.documentElement.scrollWidth <= {PHONE}")
