@@ -228,9 +228,19 @@ def test_a_recurrence_that_mixes_units_is_refused_by_the_truncated_rule():
         Learner(mixing, 1, 4, 1)
 
 
+def test_weights_that_the_cuts_leave_without_a_gradient_are_named():
+    @gw.cell
+    def relay(p, x, h, a):
+        return gw.tanh(p.linear("h", a)), gw.tanh(p.linear("a", x))
+
+    with pytest.warns(UserWarning, match="no gradient reaches a.weight, a.bias under"):
+        Learner(relay, 1, 4, 1)
+
+
 def test_rtrl_is_refused_above_its_limit_with_the_cost():
     with pytest.raises(ValueError, match=r"RTRL .* [\d,]{13,} multiply-adds a step and [\d,]+ MiB"):
-        Learner(cells.lstm, 1, 1024, 1, "rtrl")
+        Learner(cells.lstm, 1, 88, 1, "rtrl")
+    assert Learner(cells.lstm, 1, 87, 1, "rtrl").hidden_size == 87
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="1, 2a, 2b, 2c, 3a, 3b, 3c, 4, 5, 6a, 6b, continual-reber, continual-order, nmsd, msd, gts, pfg, xor or "
         "counting; or a group: 2, 3, 6, 1997, 2000, 2002, limits or all",
     )
-    add("--only", action="append", default=[], metavar="TEXT", help="keep the rows whose label has this; may be repeated")
+    add(
+        "--only",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="keep the rows whose label has this; may be repeated",
+    )
     add("--seeds", type=int, metavar="N", help="trials for each row (default: 10, or 3 at lags of 500 or more)")
     add("--seed", type=int, default=0, metavar="N", help="the first trial's seed (default: 0)")
     add("--max-seconds", type=float, metavar="S", help="processor time a trial (default: 120, or 20 in the subset)")
@@ -60,4 +66,6 @@ def run(arguments: argparse.Namespace) -> None:
             while unprinted and len(done[unprinted[0]]) == counts[unprinted[0]]:
                 bar.write(layout.line(unprinted[0], done[unprinted.pop(0)]), file=sys.stdout)
                 sys.stdout.flush()
-    print(json.dumps([table.summary(row, done[row]) for row in rows], indent=1) if arguments.json else f"\n{table.LEGEND}")
+    print(
+        json.dumps([table.summary(row, done[row]) for row in rows], indent=1) if arguments.json else f"\n{table.LEGEND}"
+    )

@@ -7,6 +7,7 @@ import math
 import re
 import statistics
 import sys
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -23,7 +24,9 @@ MAX_NOTES = 5  # of each kind; the rest are only counted
 
 _SEPARATORS = ",\t;|"
 _TIME_WORDS = {"date", "datetime", "timestamp", "time", "ts", "ds", "datum", "zeit", "fecha"}
-_DATE = re.compile(r"(?i)\d{4}[-/]\d\d|\d\d?[-/.]\w{1,3}[-/.]\d\d|.*\b(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec).*\d{4}")
+_DATE = re.compile(
+    r"(?i)\d{4}[-/]\d\d|\d\d?[-/.]\w{1,3}[-/.]\d\d|.*\b(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec).*\d{4}"
+)
 _STEPS_REMEMBERED = 15
 
 
@@ -54,7 +57,8 @@ class Memory:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Memory":
-        return cls(**data | {"numbers": [Numbers(**n) for n in data["numbers"]], "clock": Clock(**data["clock"])})
+        parts: dict[str, Any] = {"numbers": [Numbers(**n) for n in data["numbers"]], "clock": Clock(**data["clock"])}
+        return cls(**data | parts)
 
 
 def lines_of(source: Source, wanted: str) -> Iterator[str]:
@@ -63,14 +67,15 @@ def lines_of(source: Source, wanted: str) -> Iterator[str]:
     if suffix in (".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".pq"):
         yield from source.table(wanted=wanted).to_csv(index=False).splitlines()
         return
-    binary = sys.stdin.buffer if str(source) == "-" else gzip.open(source) if suffix == ".gz" else source.path.open("rb")
+    opener: Any = gzip.open if suffix == ".gz" else open
+    file = sys.stdin.buffer if str(source) == "-" else opener(source, "rb")
     try:
-        with io.TextIOWrapper(binary, source.encoding or "utf-8", errors="replace") as text:  # type: ignore[type-var]
+        with io.TextIOWrapper(file, source.encoding or "utf-8", errors="replace") as text:
             while rest := (line := text.readline(MAX_LINE)):
                 while len(rest) == MAX_LINE and not rest.endswith("\n"):
                     rest = text.readline(MAX_LINE)
                 yield line.removeprefix("\ufeff")
-    except (LookupError, EOFError) as error:
+    except (LookupError, EOFError, zlib.error) as error:
         raise ValueError(f"Cannot read {source}: {error}.") from None
 
 
@@ -86,7 +91,7 @@ class Feed:
 
     def rows(self, lines: Iterable[str]) -> Iterator[Row]:
         preamble: list[str] = []
-        for self._line, line in enumerate(lines, 1):  # noqa: B020
+        for self._line, line in enumerate(lines, 1):
             if not line.strip(f'{_SEPARATORS} "\r\n') or self._takes_header(line):
                 continue
             if not self.memory.header:
@@ -143,7 +148,9 @@ class Feed:
         free = {name: cell for name, cell in zip(self.memory.header, cells, strict=False) if fold(name) not in taken}
         dated = [name for name, cell in free.items() if _DATE.match(cell)]
         found = (dated or [name for name in free if words(name) and words(name) <= _TIME_WORDS])[:1]
-        clocks = [name for name, cell in free.items() if re.fullmatch(r"(?i)\d\d?(:\d\d|[:.]\d\d[:.]\d\d)( ?[ap]m)?", cell)]
+        clocks = [
+            name for name, cell in free.items() if re.fullmatch(r"(?i)\d\d?(:\d\d|[:.]\d\d[:.]\d\d)( ?[ap]m)?", cell)
+        ]
         return found + [name for name in clocks if name not in found and ":" not in free[found[0]]][:1] if found else []
 
     def _row(self, cells: list[str]) -> Row | None:

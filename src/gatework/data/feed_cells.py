@@ -1,4 +1,4 @@
-"""Numbers and times, one cell at a time. A feed cannot look ahead, so a spelling is settled by the cells seen so far."""
+"""Numbers and times, one cell at a time. A feed cannot look ahead, so the cells seen so far settle a spelling."""
 
 import datetime as dt
 import math
@@ -15,7 +15,9 @@ from gatework.data.numbers import _PLAIN, _spelling
 MAX_SIZE = 1e100
 
 _SPELLINGS = {mark: re.compile(_spelling(mark)) for mark in ".,"}
-_ORNATE = re.compile(r"(?P<sign>[-+]?)(?P<before>[$€£¥₹]?) ?(?P<number>[-+]?[0-9.,][0-9., '’]*?) ?(?P<after>[^0-9.,]{0,6})")
+_ORNATE = re.compile(
+    r"(?P<sign>[-+]?)(?P<before>[$€£¥₹]?) ?(?P<number>[-+]?[0-9.,][0-9., '’]*?) ?(?P<after>[^0-9.,]{0,6})"
+)
 _DAY_AND_MONTH = re.compile(r"(\d\d?)[-/. ](\d\d?)[-/. ]\d{2,4}(?!\d)")
 _EPOCH = dt.datetime(1970, 1, 1)
 
@@ -34,7 +36,9 @@ class Numbers:
     def read(self, cell: str, separator: str) -> float:
         text, unit = cell, ""
         if not re.fullmatch(_PLAIN, text):
-            text = re.sub(r"^\((.+)\)$|^(.*[0-9])-$", r"-\1\2", re.sub("[−–]", "-", unicodedata.normalize("NFKC", text)))
+            text = re.sub(
+                r"^\((.+)\)$|^(.*[0-9])-$", r"-\1\2", re.sub("[−–]", "-", unicodedata.normalize("NFKC", text))
+            )
             if ornate := _ORNATE.fullmatch(text):
                 text = ornate["sign"] + re.sub(r"[ '’](?=[0-9]{3})", "", ornate["number"])
                 unit = ornate["before"] + ornate["after"]
@@ -44,7 +48,9 @@ class Numbers:
             if self.decimal in (None, mark) and spelling.fullmatch(text)
         }
         if not readings or (unit and self.unit not in (None, unit)):
-            mark = f" with the decimal mark {self.decimal!r}" if self.decimal and re.fullmatch("[-+0-9.,]+", text) else ""
+            mark = (
+                f" with the decimal mark {self.decimal!r}" if self.decimal and re.fullmatch("[-+0-9.,]+", text) else ""
+            )
             raise Unreadable(f"is not a number{mark}")
         if len(set(readings.values())) > 1:
             if "," in text or separator == ";":

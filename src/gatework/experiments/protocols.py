@@ -175,7 +175,8 @@ class Continual(Protocol):
         def survival(sequences: int = self.testing) -> tuple[float, bool]:
             data = gather(*choose((self.tests,), sequences))
             is_miss = np.split((np.abs(student.test(data) - data.y) >= self.tolerance).any(1), data.starts[1:])
-            return float(np.mean([m.argmax() if m.any() else len(m) for m in is_miss])), not any(map(np.any, is_miss))
+            survived = [int(misses.argmax()) if misses.any() else len(misses) for misses in is_miss]
+            return sum(survived) / self.tests, sum(survived) == len(data.x)
 
         seen = 0
         if isinstance(student, Online):

@@ -42,15 +42,38 @@ class Row:
 class Case:
     """The rows for one task. One for which the paper has no count gets as long as `count` would."""
 
-    def __init__(self, experiment: str, setting: str, protocol: Protocol, count: int, give_up: int | None = None) -> None:
-        self.experiment, self.setting, self.protocol, self.count, self.give_up = experiment, setting, protocol, count, give_up
+    def __init__(
+        self, experiment: str, setting: str, protocol: Protocol, count: int, give_up: int | None = None
+    ) -> None:
+        self.experiment, self.setting, self.protocol, self.count, self.give_up = (
+            experiment,
+            setting,
+            protocol,
+            count,
+            give_up,
+        )
 
     def row(
-        self, kind: str, method: str, student: MakeStudent, published: Published | None = None, protocol: Protocol | None = None
+        self,
+        kind: str,
+        method: str,
+        student: MakeStudent,
+        published: Published | None = None,
+        protocol: Protocol | None = None,
     ) -> Row:
         published = published or Published()
         limit = min(PATIENCE * (published.sequences or self.count), self.give_up or 1 << 62)
-        return Row(self.experiment, self.setting, kind, method, protocol or self.protocol, student, published, limit, self.give_up)
+        return Row(
+            self.experiment,
+            self.setting,
+            kind,
+            method,
+            protocol or self.protocol,
+            student,
+            published,
+            limit,
+            self.give_up,
+        )
 
     def paper(self, method: str, student: MakeStudent, test: float | None = None) -> Row:
         """The row that `count` is from, where the paper solved every trial."""

@@ -73,7 +73,7 @@ def embedded_reber(rng: Generator, count: int, *, legal: bool = False, continual
         branch = rng.integers(2, size=count)
         columns.append((pair(_REBER_BRANCHES[node, branch], _REBER_BRANCHES[node, 1 - branch]), is_open))
         node, is_open = _REBER_NODES[node, branch], node != 5
-    columns += [(pair(symbol, symbol), always) for symbol in (outer, _E, *([_B] if continual else []))]
+    columns += [(pair(outer, outer), always), (pair(_E, _E), always), *([(pair(_B, _B), always)] if continual else [])]
     symbols, is_used = (np.stack(part, 1) for part in zip(*columns, strict=True))
     following = symbols[:, 1:][is_used[:, 1:]]
     y = _one_hot(following[:, 0], 7)
@@ -161,7 +161,7 @@ def temporal_order(rng: Generator, count: int, symbols: int = 2) -> Sequences:
 
 
 def spike_delays(rng: Generator, count: int, interval: int = 10, delays: Sequence[int] = (0, 1)) -> Sequences:
-    """Measuring spike delays: silence, then a spike after `interval` steps and a delay. At the spike, give the delay."""
+    """Measuring spike delays: a spike comes after `interval` steps and a delay. At the spike, give the delay."""
     _at_least("interval", interval, 2)
     chosen = rng.choice(delays, count)
     lengths = interval + chosen

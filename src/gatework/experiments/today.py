@@ -56,7 +56,7 @@ class Backpropagation(Student):
                 outputs, targets = outputs[is_known], targets[is_known]
             loss = functional.mse_loss if self._is_regression else functional.binary_cross_entropy_with_logits
             self._optimizer.zero_grad()
-            loss(outputs, targets).backward()  # type: ignore[no-untyped-call]
+            loss(outputs, targets).backward()
             torch.nn.utils.clip_grad_norm_(self._weights, 1.0, foreach=True)
             self._optimizer.param_groups[0]["lr"] = RATE / (1 + self._updates / HALVING)
             self._optimizer.step()

@@ -17,8 +17,8 @@ def inputs(x: ArrayLike, width: int, dtype: np.dtype[Any]) -> Array:
     rows = _rows("x", given, width, dtype)
     if not np.isfinite(rows).all():
         raise ValueError(
-            f"x is not a finite {dtype} number in row {np.isfinite(rows).all(1).argmin()}. Fill the gap or leave the row "
-            "out: only a target may be NaN"
+            f"x is not a finite {dtype} number in row {np.isfinite(rows).all(1).argmin()}. Fill the gap or drop "
+            "the row: only a target may be NaN"
         )
     return rows
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import asdict
 from types import MappingProxyType
@@ -15,7 +16,7 @@ from gatework.graph.serialize import to_json
 from gatework.graph.trace import Cell, trace
 from gatework.online import arrays, growth
 from gatework.online.engine import Engine, compiled_for, passage_table
-from gatework.online.loop import Flag
+from gatework.online.loop import FLAGS, SURVIVED, Flag
 from gatework.online.names import Names
 from gatework.online.net import READOUT_BIAS, READOUT_WEIGHT, Options, chain_of
 from gatework.runtime import chain_json, model_file
@@ -76,6 +77,9 @@ class Learner:
         self._cell: Cell | None = cell
         self._seed, self._names = int(seed), Names()
         self._adopt(self._initialised(input_size, hidden_size, options), hidden_size)
+        taught = {use.parameter for use in self._engine.compiled.program.uses if use.gradient or use.dense_gradient}
+        if rule == "truncated" and (idle := [name for name in self.weights if name not in taught]):
+            warnings.warn(f'no gradient reaches {", ".join(idle)} under the truncated rule. Try "rtrl"', stacklevel=2)
         self.learning_rate = _RATES[optimizer] if learning_rate is None else learning_rate
         self._engine.arrays["momentum"][0] = arrays.number("momentum", 0.9 if momentum is None else momentum, 1)
         self._engine.arrays["decay"][0] = arrays.number("decay", decay, 1)
@@ -281,12 +285,12 @@ class Learner:
             raise ValueError(
                 f"y must have {rows:,} rows to go with x, not {len(targets):,}. NaN marks a missing target"
             )
-        table[:, 3] |= (Flag.LEARN if learn else 0) | (0 if targets is None else Flag.TARGETS)
+        table[:, FLAGS] |= (Flag.LEARN if learn else 0) | (0 if targets is None else Flag.TARGETS)
         predictions = np.empty((rows, self.output_size), engine.dtype)
         budget = max(1, _WORK_PER_CALL // engine.compiled.work)
         while len(table):
             engine.prepare(inputs, targets, predictions, table, budget=budget)()
-            table = table[table[:, -1] < 0]
+            table = table[table[:, SURVIVED] < 0]
         if len(inputs) and not learn:
             engine.traces[:] = 0  # they did not follow the states
         if not np.isfinite(predictions).all():

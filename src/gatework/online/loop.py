@@ -51,7 +51,7 @@ class Flag(IntFlag):
     JOINED = 128  # the budget does not end the call before this passage
 
 
-_SURVIVED = Passage._fields.index("survived")
+FLAGS, SURVIVED = map(Passage._fields.index, ("flags", "survived"))
 
 
 class Program(NamedTuple):
@@ -125,7 +125,7 @@ class _Loop:
                     is_miss = self._step(first_input + now, target_row, is_wanted, has)
                     survived.value = is_miss.choose(now, survived.value)
                     step.value = now + 1
-                passage[_SURVIVED] = survived.value
+                passage[SURVIVED] = survived.value
                 is_clean.value = survived.value.equals(steps)
                 budget.value -= step.value
                 count.value = (has[Flag.FINAL_IF_CLEAN] & is_clean.value).choose(0, count.value)

@@ -6,8 +6,8 @@ A trace T is the derivative of a state by a weight. Take a place where a paramet
     T'[m]       = ∂state'/∂state · T[m] + ∂state'/∂net * z[m]
 
 Where each unit of a state hears only itself and a few rows of W, T[m] is one number a unit for each band of
-∂state'/∂net, and a step costs O(weights). Otherwise T[m] is kept for every row of W. That is RTRL. The truncated rule is
-the same derivation on a graph with its cuts made.
+∂state'/∂net, and a step costs O(weights). Otherwise T[m] is kept for every row of W. That is RTRL. The truncated rule
+is the same derivation on a graph with its cuts made.
 """
 
 from collections.abc import Mapping, Sequence
@@ -57,9 +57,9 @@ def derive(net: Net, *, may_mix: bool) -> list[Use]:
     mixing = _mixing(states)
     if mixing and not may_mix:
         raise ValueError(
-            f"the truncated rule needs each unit of a state to hear only its own past, but in cell {graph.name} the new "
-            f"{mixing[0]!r} mixes units of the old {mixing[1]!r} outside any p.linear. Wrap that use in gw.truncate, "
-            'or set rule="rtrl"'
+            f"the truncated rule needs each unit of a state to hear only its own past, but in cell {graph.name} "
+            f"the new {mixing[0]!r} mixes units of the old {mixing[1]!r} outside any p.linear. Wrap that use in "
+            'gw.truncate, or set rule="rtrl"'
         )
     seed = [(net.loss, constant(1, 1))]
     errors = reverse(seed, [state.node for state in states], parameters=False).leaves
@@ -75,7 +75,8 @@ def derive(net: Net, *, may_mix: bool) -> list[Use]:
             traces, weighted = _traces(f"{prefix}.{band.start}.{band.run}.{width}", states, entries, errors)
             banded += traces
             parts += [_to_rows(part, band, site.width) for part in [total(weighted)] if part]
-        dense, weighted = [], []
+        dense: list[Trace] = []
+        weighted = []
         if sources is None:
             changes = tangents([state.update for state in states], {site: _row(site.width)})
             entries = {state: change for state, change in zip(states, changes, strict=True) if change}

@@ -5,7 +5,7 @@ import numpy as np
 from gatework.online import arrays
 from gatework.online.engine import passage_table
 from gatework.online.learner import Learner
-from gatework.online.loop import Flag
+from gatework.online.loop import SURVIVED, Flag
 from gatework.runtime.chain import Array
 
 _STEPS_PER_CALL = 1 << 20
@@ -22,7 +22,7 @@ class Streams:
         self._out = np.empty_like(self._y)
 
     def rounds(self, starts: Array, steps: Array) -> tuple[int, bool]:
-        """Take some of the rounds, each a row: learn from its first stream, and be tested on the others until one fails.
+        """Take some of the rounds, each a row: learn from its first stream, then test on the rest until one fails.
 
         Gives the number of rounds taken, and whether the last of them passed every test.
         """
@@ -32,6 +32,6 @@ class Streams:
         flags[:, -1] |= Flag.FINAL_IF_CLEAN
         table = passage_table(starts.ravel(), steps.ravel(), starts.ravel(), flags.ravel())
         self._engine.prepare(self._x, self._y, self._out, table, tolerance=self._tolerance, budget=_STEPS_PER_CALL)()
-        survived = table[:, -1].reshape(starts.shape)
+        survived = table[:, SURVIVED].reshape(starts.shape)
         taken = int((survived[:, 0] >= 0).sum())
         return taken, bool((survived == steps)[taken - 1, 1:].all())

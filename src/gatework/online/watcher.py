@@ -95,7 +95,7 @@ class Watcher:
             output = self._learner.step(self._features, _clipped(change, 1e6))
             prediction = target.last + float(output[0]) * target.change.mean
         if not math.isnan(error := value - prediction):
-            # The error is part of its own yardstick, which keeps the first scores, and those after a flat run, in bounds.
+            # The error is part of its own yardstick, which bounds the first scores, and those after a flat run.
             usual = self._error.mean + (abs(error) - self._error.mean) / min(self._error.count + 1, MEMORY)
             surprise = abs(error) / usual if usual else 0.0
             # One wild value is not believed, or the return to normal would be as great a surprise. A second is.

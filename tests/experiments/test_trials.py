@@ -1,0 +1,155 @@
+import json
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from gatework.cli.main import main
+from gatework.experiments import catalogue, tasks
+from gatework.experiments.protocols import Streak, Task
+from gatework.experiments.students import Student
+from gatework.experiments.trials import default_seeds, run_trial
+
+
+def row_of(text):
+    (row,) = catalogue.select([], [text])
+    return row
+
+
+@pytest.mark.parametrize(
+    ("label", "weights"),
+    {
+        "3 blocks of 2, rate 0.5": 276,
+        "4 blocks of 1, rate 0.5": 264,
+        "RTRL, 3 hidden": 170,
+        "RTRL, 12 hidden": 494,
+        "Elman": 435,
+        "lag 4, baseline: RTRL, rate 4": 36,
+        "lag 10, baseline": 144,
+        "2a, lag 100, baseline: RTRL": 10_404,
+        "2a, lag 100, paper": 10_504,
+        "q=50 p=50, paper": 364,
+        "q=200 p=200, paper": 1_264,
+        "q=1000 p=1000, paper": 6_064,
+        "3c, T=100 N=3, paper": 102,
+        "adding T=100, paper": 93,
+        "under 13 wrong, paper": 93,
+        "6a, 2 symbols, paper": 156,
+        "6b, 3 symbols, paper": 308,
+        "symbols, paper: forget gates;": 424,
+        "sequences, paper: forget gates;": 468,
+        "gts, F=10, paper: peepholes": 17,
+        "gts, F=10, paper: no peepholes": 14,
+    }.items(),
+)
+def test_the_nets_have_the_papers_weight_counts(label, weights):
+    row = row_of(label)
+    assert row.student(row.protocol.task, np.random.default_rng(0)).weight_count == weights
+
+
+def test_labels_tell_the_rows_apart_and_long_lags_get_fewer_trials():
+    assert len({row.label for row in catalogue.ROWS}) == len(catalogue.ROWS)
+    assert [default_seeds(row_of(f"q={lag} p={lag}, paper")) for lag in (200, 500)] == [10, 3]
+    assert all(catalogue.select([], [part]) for part in catalogue._TELLING)
+
+
+class Scripted(Student):
+    """Right, but for the sequences whose numbers are given."""
+
+    weight_count = 0
+
+    def __init__(self, wrong):
+        self.wrong, self.seen = wrong, 0
+
+    def train(self, data):
+        numbers = self.seen + np.arange(len(data.y))
+        self.seen += len(data.y)
+        return data.y + np.isin(numbers, self.wrong)[:, None]
+
+    test = train
+
+
+@pytest.mark.parametrize(
+    ("options", "needed"), [({}, 3701), ({"allowed": 1}, 6), ({"allowed": 9, "mean_error": 6e-4}, 6)]
+)
+def test_a_streak_is_counted_to_the_sequence_and_training_stops_with_it(options, needed):
+    student, protocol = Scripted([0, 5, 1700, 3700]), Streak(Task(tasks.adding, 2, 1, 100), 0.04, **options)
+    standing = next(standing for standing in protocol.attempt(student, np.random.default_rng(0)) if standing.is_solved)
+    assert (standing.sequences, student.seen) == (needed, needed + 2000)
+
+
+@pytest.mark.parametrize("label", ["3a, T=100 N=3, paper", "3b, T=100 N=3, paper", "6a, 2 symbols, paper"])
+def test_the_papers_own_rule_solves(label):
+    trials = [run_trial(row_of(label), seed, math.inf) for seed in range(10)]
+    solved = [trial for trial in trials if trial.outcome == "solved"]
+    assert len(solved) >= 8  # these are chaotic, so another processor's rounding gives other trials
+    assert np.median([trial.test for trial in solved]) < 60
+
+
+@pytest.mark.parametrize(
+    "label",
+    [
+        "3c, T=100 N=3, paper",
+        "6a, 2 symbols, today",
+        "xor, T=10, today",
+        "q=100 p=100, departure: input",
+        "gts, F=10, departure",
+        "gts, F=10, today",
+    ],
+)
+def test_one_of_a_few_trials_solves(label):
+    assert any(run_trial(row_of(label), seed, math.inf).outcome == "solved" for seed in range(3))
+
+
+@pytest.mark.parametrize(
+    "label",
+    [
+        "3 blocks of 2, rate 0.5",
+        "RTRL, 3 hidden",
+        "2a, lag 100, paper",
+        "2b, lag 100, today",
+        "6a, 2 symbols, baseline",
+        "symbols, paper: forget gates;",
+        "sequences, paper: 1997",
+        "msd, F=10, paper: no",
+    ],
+)
+def test_a_net_that_has_hardly_trained_does_not_pass(label):
+    row = catalogue.select([], [label])[-1]
+    trial = run_trial(row, 0, max_seconds=0)
+    assert trial.outcome == "cut short"
+    assert trial.test > 100 if row.protocol.measure.startswith("wrong") else trial.test < 1000
+
+
+def test_the_1997_cell_fails_on_a_continual_stream_at_the_papers_own_limit():
+    trial = run_trial(row_of("symbols, paper: 1997 cell;"), 0, math.inf)
+    assert (trial.outcome, trial.sequences) == ("failed", 30_000)
+
+
+def test_a_trial_that_diverges_is_an_outcome():
+    row = row_of("pfg, cosine F=10, paper: peepholes")
+    assert (
+        run_trial(replace(row, student=replace(row.student, rate=1e20), limit=1000), 0, math.inf).outcome == "diverged"
+    )
+
+
+def test_the_command_prints_the_same_trials_in_parallel_and_beside_the_paper(capsys):
+    command = ["reproduce", "6", "--only", "2 symbols, paper", "--seeds", "2"]
+    assert main([*command, "--workers", "2", "--json"]) == 0
+    (result,) = json.loads(capsys.readouterr().out)
+    assert [run["seed"] for run in result["runs"]] == [0, 1]
+    assert main([*command, "--workers", "1"]) == 0
+    out, progress = capsys.readouterr()
+    cells = [cell.strip() for cell in out.splitlines()[2].split("|")]
+    assert cells[4:7] == ["156", f"{result['solved']}/2 (100%)", f"{result['sequences']:,} (31,390)"]
+    assert "2 of 2 trials" in progress
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["7"], "no experiment '7'"), (["--only", "zz"], "--list"), (["--seeds", "0"], "above 0")],
+)
+def test_a_bad_choice_is_refused(arguments, message, capsys):
+    assert main(["reproduce", *arguments]) == 2
+    assert message in capsys.readouterr().err
