@@ -77,10 +77,8 @@ def test_past_the_limit_on_graphs_steps_are_launched_directly(graphs, agrees, mo
     assert len(graphs) == len(steps._steppers) == 1
 
 
-def test_a_capture_follows_a_real_run_on_a_side_stream(monkeypatch):
+def test_a_capture_follows_a_real_run_and_is_the_first_work_on_its_stream(monkeypatch):
     events, main, side = [], mock.Mock(), mock.Mock()
-    main.wait_stream = lambda other: events.append(("main waits", other))
-    side.wait_stream = lambda other: events.append(("side waits", other))
 
     @contextmanager
     def noting(name, stream):
@@ -89,14 +87,13 @@ def test_a_capture_follows_a_real_run_on_a_side_stream(monkeypatch):
         events.append("end")
 
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: main)
-    monkeypatch.setattr(torch.cuda, "Stream", lambda device: side)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device, priority=0: side if priority else main)
     monkeypatch.setattr(torch.cuda, "stream", partial(noting, "on"))
     for name in ("graph", "CUDAGraph"):  # these take only what the real ones do
         monkeypatch.setattr(torch.cuda, name, mock.create_autospec(getattr(torch.cuda, name)))
     torch.cuda.graph.side_effect = lambda graph, stream, **_: noting("capture", stream)
     replay = cuda.run_and_capture(lambda: events.append("launch"))
-    real, captured = [("on", side), "launch", "end"], [("capture", side), "launch", "end"]
-    assert events == [("side waits", main), *real, ("main waits", side), *captured]
+    assert events == ["launch", ("capture", side), "launch", "end"]
     assert replay is torch.cuda.graph.call_args.args[0].replay
 
 

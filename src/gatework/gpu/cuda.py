@@ -67,14 +67,12 @@ def write(table: Tensor, words: Sequence[int]) -> None:
 def run_and_capture(launch: Callable[[], None]) -> Callable[[], None]:
     """Do `launch` once, and give a function that does it again on the current stream.
 
-    The real run comes first, on the stream of the capture, so that Triton and cuBLAS have nothing left to set up.
+    The real run comes first, so that Triton and cuBLAS have nothing left to load. It stays off the capture's stream,
+    whose cuBLAS workspace is then allocated during a capture, in memory that lasts as long as that graph. A workspace
+    from before would be freed under the graph when torch drops them all, as `torch.compile`'s own graphs make it do.
     """
-    current, graph = torch.cuda.current_stream(), torch.cuda.CUDAGraph()
-    side = _side_stream(current)
-    side.wait_stream(current)
-    with torch.cuda.stream(side):
-        launch()
-    current.wait_stream(side)
+    launch()
+    graph, side = torch.cuda.CUDAGraph(), _side_stream(torch.cuda.current_stream())
     # Other threads, such as a data loader's, may go on using CUDA meanwhile.
     capture = torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local")
     with torch.inference_mode(False), torch.no_grad(), capture:  # a capture updates tensors of torch's generator
@@ -84,5 +82,8 @@ def run_and_capture(launch: Callable[[], None]) -> Callable[[], None]:
 
 @cache
 def _side_stream(current: torch.cuda.Stream) -> torch.cuda.Stream:
-    """A graph keeps the cuBLAS workspace of the stream that captured it, so graphs that may overlap need their own."""
-    return torch.cuda.Stream(current.device)
+    """A graph keeps the cuBLAS workspace of the stream that captured it, so graphs that may overlap need their own.
+
+    Torch hands out 32 streams of each priority in rotation, so one of the usual priority may also be a caller's.
+    """
+    return torch.cuda.Stream(current.device, priority=-1)
