@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from layers import assert_same, outcome, with_gradients
 
 import gatework as gw
 from gatework.gpu import cuda
+from gatework.nn import torch_kernels
 from gatework.nn.scan import gpu
 
 
@@ -49,6 +51,42 @@ def test_off_the_cpu_stock_cells_go_to_torch_first():
     assert ran_by("triton", lambda: gw.nn.LSTM(2, 3, device="meta", peephole=True)(x)) == {"reference"}
 
 
+def test_a_changed_cell_is_never_laid_out_for_cudnn(monkeypatch):
+    """On a GPU, torch does so whenever a layer is built or moved, and fails unless an LSTM has four gates."""
+    heights = []
+    monkeypatch.setattr(torch.nn.RNNBase, "flatten_parameters", lambda self: heights.append(len(self.weight_ih_l0)))
+    gw.nn.LSTM(2, 3, coupled=True).double().flatten_parameters()
+    assert set(heights) <= {12}
+    plain = gw.nn.LSTM(2, 3)
+    heights.clear()
+    plain.double()
+    assert heights == [12]
+
+
+@pytest.mark.parametrize(
+    ("training", "has_gradients", "expected"),
+    [(True, False, (0.5, True)), (False, True, (0.0, True)), (False, False, (0.0, False))],
+)
+def test_cudnn_can_be_differentiated_in_evaluation(training, has_gradients, expected, monkeypatch):
+    layer = gw.nn.GRU(2, 3, 2, dropout=0.5, device="meta").train(training)
+    monkeypatch.setattr(torch, "gru", kernel := mock.Mock(side_effect=lambda x, h, *_: (x, h)))
+    with torch.set_grad_enabled(has_gradients):
+        layer(torch.empty(1, 1, 2, device="meta"))
+    assert kernel.call_args.args[5:7] == expected
+
+
+def test_off_the_cpu_a_wrong_type_gets_the_same_message():
+    with pytest.raises(ValueError, match="Convert input"):
+        gw.nn.GRU(2, 3, device="meta")(torch.empty(1, 1, 2, device="meta", dtype=torch.float64))
+
+
+def test_recompute_passes_over_cudnn_where_triton_may_run():
+    layer, x = gw.nn.GRU(2, 3, device="meta", recompute=True), torch.empty(1, 1, 2, device="meta")
+    assert torch_kernels.is_suited(layer, x, None)
+    with gw.backend("triton"):
+        assert not torch_kernels.is_suited(layer, x, None)
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu_stock_cells_go_to_cudnn():
     assert ran_by("triton", lambda: gw.nn.LSTM(2, 3, device="cuda")(torch.ones(2, 1, 2, device="cuda"))) == {"cudnn"}
@@ -60,7 +98,7 @@ def test_what_triton_cannot_run_falls_back_and_says_so_once(cause, layer, x, mon
     if cause == "no C compiler":
         monkeypatch.setattr(cuda, "obstacle", lambda _: cause)
     else:
-        monkeypatch.setattr(gpu, "MOST_UNITS", 2)
+        monkeypatch.setattr(gpu, "MOST_BYTES", 16)  # room for the 3 units in float32, but not in float64
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert ran_by("triton", lambda: (layer(x), layer(x))) == ran_by("auto", lambda: layer(x))

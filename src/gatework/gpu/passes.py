@@ -18,7 +18,7 @@ from gatework.graph.graph import block_shape
 from gatework.graph.node import Block, Node
 from gatework.graph.serialize import from_json
 
-MOST_UNITS = 1 << 14  # of a value that a kernel holds
+MOST_BYTES = 1 << 16  # of a value in a kernel. A slice takes it through shared memory, of which some cards have 99 KiB
 
 # The persistent kernel gives each row a copy of the weights. Past this many rows they queue for the multiprocessors.
 _most_persistent_rows = 1024

@@ -74,6 +74,11 @@ class Stock(Stack, torch.nn.RNNBase):
         except KeyError:  # a weight is computed, as under a parametrization
             return [getattr(self, name) for name in self._names[layer]]
 
+    def flatten_parameters(self) -> None:
+        """Only torch's own cells go to cuDNN, which would refuse the three gates of a coupled LSTM."""
+        if not getattr(self, "_cell_options", None):  # RNNBase calls this before the options are set
+            super().flatten_parameters()
+
     def reset_parameters(self) -> None:
         """Torch's initial values, draw for draw; then the cell's own for its further parameters; then the options'."""
         if not hasattr(self, "_traced"):  # RNNBase calls this before the parameters are all there

@@ -17,7 +17,7 @@ from gatework.cpu.extent import grid_lags
 from gatework.cpu.passes import Wanted
 from gatework.cpu.recompute import SPAN
 from gatework.gpu import cuda
-from gatework.gpu.passes import MOST_UNITS, Sequences, passes_for, widest
+from gatework.gpu.passes import MOST_BYTES, Sequences, passes_for, widest
 from gatework.graph.serialize import from_json
 from gatework.nn.scan import compiled
 from gatework.nn.scan.call import MismatchError, Scan, Tensors, check, signature
@@ -27,9 +27,9 @@ def can_run(scan: Scan, x: Tensor) -> bool:
     """If not, and the call has any work in it, a warning says why, once."""
     if x.is_meta or not x.numel():
         return False
-    reason = cuda.obstacle(x.device)
-    if reason is None and widest(scan.text) > MOST_UNITS:
-        reason = f"the kernels hold values of up to {MOST_UNITS:,} units, and this cell has {widest(scan.text):,}"
+    reason, most = cuda.obstacle(x.device), MOST_BYTES // x.element_size()
+    if reason is None and widest(scan.text) > most:
+        reason = f"the kernels hold {x.dtype} values of up to {most:,} units, and this cell has {widest(scan.text):,}"
     if reason is not None:
         _warn(f"gatework cannot use Triton on {x.device}, and falls back to another back end: {reason}")
     return reason is None
