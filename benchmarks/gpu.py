@@ -29,8 +29,11 @@ class Shape(NamedTuple):
 
 
 SHAPES = Shape(100, 64, 512, 512), Shape(128, 128, 256, 256, resets=0.03), Shape(1024, 16, 64, 64)
-CHECKED = Shape(42, 9, 40, 40, resets=0.1)  # every length of CUDA graph is both captured and replayed
+# Every length of CUDA graph is both captured and replayed. At 24 units every cell's weights fit on chip, in float64
+# too. At 136 a general kernel has several warps, which can race as one cannot.
+CHECKED = {nullcontext: Shape(42, 9, 24, 24, resets=0.1), passes.general_only: Shape(42, 9, 136, 136, resets=0.1)}
 TINY = Shape(2, 1, 4, 4, resets=0.5)
+COMPARED_STEPS = 21
 OPTIONS = "peephole", "layer_norm"
 CELLS = {name: getattr(gw.cells, name) for name in gw.cells.__all__}
 CELLS |= {f"lstm, {option}": gw.cells.lstm.with_options(**{option: True}) for option in OPTIONS}
@@ -53,7 +56,7 @@ def on_host(results):
     return [y, at_input, np.concatenate([each.ravel() for each in rest])]
 
 
-def check(name, shape, dtype, device, *, thorough):
+def check(name, schedule, shape, dtype, device, *, thorough):
     torch.manual_seed(0)
     cell, sizes, factory = CELLS[name], shape[2:4], {"device": device, "dtype": dtype}
     if name == "mdlstm":
@@ -64,12 +67,14 @@ def check(name, shape, dtype, device, *, thorough):
         layer = gw.nn.Recurrent(cell, *sizes, bidirectional=thorough, zoneout=zoneout, **factory)
         x = torch.randn(*shape[:3], **factory)
         options = {"lengths": torch.linspace(shape.steps, 0, shape.batch).long(), "resets": draw_resets(shape, device)}
+    with torch.no_grad():  # peepholes and gains start at 0 and 1, which would hide a wrong path
+        for vector in (each for each in layer.parameters() if each.dim() == 1):
+            vector += 0.1 * torch.rand_like(vector)
     expected = run_on("reference", layer, x.requires_grad_(), **options)
-    for schedule in (nullcontext, passes.general_only):
-        with schedule():
-            for _ in range(2 if thorough else 1):  # the second call only replays
-                found = run_on("triton", layer, x, **options)
-                check_agreement(f"{name}: the reference", found, expected, 1e-10 if dtype is torch.float64 else 1e-4)
+    with schedule():
+        for _ in range(2 if thorough else 1):  # the second call only replays
+            found = run_on("triton", layer, x, **options)
+            check_agreement(f"{name}: the reference", found, expected, 1e-10 if dtype is torch.float64 else 1e-4)
 
 
 def draw_resets(shape, device):
@@ -170,12 +175,12 @@ def contenders(option, shape, device, jax):
 
 def timed(option, shape, device, jax, *, tolerance, rounds):
     # Over a long sequence a recurrence may magnify rounding, so the contenders are compared on a short one.
-    short = contenders(option, shape._replace(steps=min(shape.steps, 21)), device, jax)
+    short = contenders(option, shape._replace(steps=min(shape.steps, COMPARED_STEPS)), device, jax)
     ours = on_host(short["gatework"]())
     check_agreement("the torch loop", ours, on_host(short["torch loop"]()), tolerance)
     if jax:
         check_agreement("JAX", ours, on_host(short["jax.lax.scan"]()), tolerance)
-    entrants = contenders(option, shape, device, jax)
+    entrants = short if shape.steps <= COMPARED_STEPS else contenders(option, shape, device, jax)
     for function in entrants.values():  # compile and capture
         function()
     own, *others = race(entrants, rounds).values()
@@ -213,7 +218,8 @@ def main(argv=None):
 
     for name in CELLS:
         for dtype in (torch.float64, torch.float32) if is_real else (torch.float64,):
-            check(name, CHECKED if is_real else TINY, dtype, device, thorough=is_real)
+            for schedule, shape in CHECKED.items():
+                check(name, schedule, shape if is_real else TINY, dtype, device, thorough=is_real)
         print(f"{name} agrees with the reference", flush=True)
 
     torch.backends.cuda.matmul.fp32_precision = "tf32" if arguments.tf32 else "ieee"
