@@ -3,7 +3,7 @@
     python benchmarks/forecast.py FOLDER [--seed N] [--only FILE]...
 
 With horizon H and K origins, a model is fitted once on all rows but the last K × H. With no refit, it then forecasts
-H steps from each origin, given the true history up to it. docs/forecasting.md says where the files come from.
+H steps from each origin, given the true history up to it. docs/forecast.md says where the files come from.
 """
 
 import argparse

@@ -217,7 +217,7 @@ def test_public_files(real_data, name, layout, count, steps, gaps, last):
 
 
 def test_an_input_of_words_becomes_one_indicator_a_word():
-    frame = table(DAYS[:4], holiday=["", "Easter", "easter ", "May Day"], open=["yes", "no", "no", "yes"])
+    frame = table(DAYS[:4], holiday=["", "Easter", "easter. ", "May Day"], open=["yes", "no", "no", "yes"])
     panel = to_panel(frame, Layout("y", past=["open"], future=["holiday"]))
     assert panel.layout.categories == [[], ["easter", "may day"]]
     assert panel.series[0].past.tolist() == [[1], [0], [0], [1]]
@@ -241,3 +241,15 @@ def test_an_input_of_words_becomes_one_indicator_a_word():
 )
 def test_which_inputs_are_categories(cells, categories):
     assert to_panel(table(DAYS[:4], x=cells), Layout("y", past=["x"])).layout.categories == [categories]
+
+
+def test_a_sheet_s_whole_numbers_speak_for_the_marks_of_the_text_beside_them():
+    assert to_panel(table(DAYS[:3], y=[987, "1,012", 990]), Layout("y")).series[0].target.tolist() == [987, 1012, 990]
+    with pytest.raises(ValueError, match="--decimal"):
+        to_panel(table(DAYS[:3], y=[987, "1.012", 990]), Layout("y"))
+
+
+@pytest.mark.parametrize(("step", "frequency"), [(1 / 24, "hourly"), (0.1, "in steps of 0.1")])
+def test_a_spreadsheet_s_hours_are_told_from_a_counter_of_seconds(step, frequency):
+    frame = pd.DataFrame({"time": (45292 + step * np.arange(50)).round(6), "y": 1.0})
+    assert str(to_panel(frame, Layout("y")).frequency) == frequency

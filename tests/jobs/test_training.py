@@ -193,6 +193,7 @@ def test_two_torchrun_processes_give_the_gradients_of_one_on_the_joined_batch(tm
 
 
 @pytest.fixture
-def torchrun():
+def torchrun(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *meeting]

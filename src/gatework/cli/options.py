@@ -77,7 +77,7 @@ def defused(value: Any) -> Any:
 def csv_text(table: "pd.DataFrame") -> str:
     """The table as CSV, with its text defused."""
     table = table.apply(lambda column: column.map(defused) if column.dtype.kind == "O" else column)
-    return table.rename(columns=defused).to_csv(index=False, lineterminator="\n")
+    return str(table.rename(columns=defused).to_csv(index=False, lineterminator="\n"))
 
 
 def load_cell(text: str) -> "Cell | str":

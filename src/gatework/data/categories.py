@@ -31,7 +31,7 @@ def indicators(column: Column, categories: list[str], layout: Layout, notes: lis
         notes.append(
             f"Another word, such as {first(column, others)}, counts as none of them in {count(others.sum(), 'row')}."
         )
-    return [(labels == category).to_numpy(np.float64) for category in categories]
+    return [np.asarray(labels == category, np.float64) for category in categories]
 
 
 def _is_numeric(cells: Column, layout: Layout) -> bool:
@@ -45,4 +45,4 @@ def _is_numeric(cells: Column, layout: Layout) -> bool:
 def _labels(column: Column, layout: Layout) -> Column:
     codes, distinct = pd.factorize(column, use_na_sentinel=False)
     text = as_text(pd.Series(distinct))
-    return text.where(~is_missing(text, layout.missing), "").map(fold).take(codes)
+    return text.where(~is_missing(text, layout.missing), "").map(fold).str.rstrip(".").take(codes)

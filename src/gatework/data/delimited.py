@@ -21,8 +21,10 @@ _SAMPLE_BYTES = 1 << 22
 
 def read_delimited(data: bytes, header: bool, wanted: str | None, footer: bool) -> pd.DataFrame:
     """Every cell of some UTF-8 as text, indexed by its row's number in the file."""
-    if b"\0" in data[:1000]:
-        raise ValueError("it holds zero bytes, so it is not UTF-8 text. If it is UTF-16, pass --encoding utf-16-le")
+    if b"\0" in data[:8]:
+        raise ValueError(
+            "it starts with zero bytes, so it is not UTF-8 text. If it is UTF-16, pass --encoding utf-16-le"
+        )
     separator = _find_separator(_first_lines(data), header, wanted)
     mark = separator.encode()
     if separator != "\t" and mark + b' "' in data and mark + b'"' not in data:

@@ -30,7 +30,8 @@ def to_numbers(
     if column.dtype.kind in "biuf":
         values = column.to_numpy(np.float64, na_value=np.nan, copy=True)
     elif column.dtype == object:  # from a sheet or a user: cells that are numbers already have no marks to decide
-        written = column.map(lambda cell: isinstance(cell, str)).to_numpy(bool)
+        # Whole numbers go with the text, since 987 beside "1.012" says something about that mark.
+        written = column.map(lambda cell: type(cell) is int or isinstance(cell, str)).to_numpy(bool)
         values = np.empty(len(column))
         values[written] = _from_text(as_text(column[written]), missing, decimal, notes, (~written).sum())
         values[~written] = _from_text(as_text(column[~written]), missing, ".", notes, written.sum())

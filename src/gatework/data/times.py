@@ -211,7 +211,9 @@ def _from_numbers(column: Column, decimal: str | None = None) -> Times:
                 encode=lambda times, scale=per_second / SECOND: dates.microseconds(times) * scale,  # type: ignore[misc]
                 how=f"read as Unix time in {unit}",
             )
-    if low >= 10_000 and high < 80_000 and (words(column.name) & _DATE_WORDS or _part(column.name)):
+    # An hour is 0.041666... of a day, where a counter of seconds would have round decimals.
+    is_clock = words(column.name) == {"time"} and not np.array_equal(values[known], values[known].round(3))
+    if low >= 10_000 and high < 80_000 and (words(column.name) & _DATE_WORDS or _part(column.name) or is_clock):
         return Times(
             stamps(np.round(values * (DAY / SECOND)) * SECOND + _SERIAL_ZERO),
             "date",

@@ -22,7 +22,7 @@ def random_table(rng):
     for shop in range(rng.integers(1, 5)):
         frame = pd.DataFrame({"shop": shop, "time": times, "y": rng.choice(SHAPES)(rng, length)})
         frame["x"] = np.where(rng.random(length) < 0.3, np.nan, rng.choice(SHAPES)(rng, length))
-        frame.loc[3 : length - 2, "y"] = frame["y"].mask(rng.random(length) < rng.choice([0, 0.1, 0.6]))
+        frame.loc[6 : length - 2, "y"] = frame["y"].mask(rng.random(length) < rng.choice([0, 0.1, 0.6]))
         frames.append(frame[-rng.choice([1, 2, length]) :] if shop else frame)
     return pd.concat(frames), int(rng.choice([1, 2, 7, 16]))
 

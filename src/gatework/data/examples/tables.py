@@ -92,8 +92,8 @@ def _long(
     known = labels.where(labels != "").groupby(series).transform("first").fillna("")
     if (differs := ((labels != known) & (labels != "")).to_numpy(bool)).any():
         raise ValueError(
-            f"A series has one label, but {quote(roles.label)} changes within one, from {quote(known[differs].iloc[0])} "
-            f"to {first(labels, differs)}. Mend it, or name each column that tells series apart with --id."
+            f"A series has one label, but {quote(roles.label)} changes in one, from {quote(known[differs].iloc[0])} "
+            f"to {first(labels, differs)}. Mend it, or name all that tells series apart with --id."
         )
     return inputs, keys, known.iloc[order[starts]]
 

@@ -76,7 +76,8 @@ class Classifier(Job[ClassifyNetwork]):
 
     def predict(self, data: Any) -> NDArray[Any]:
         """Each example's likeliest label. The series of a long table come in the order in which they first appear."""
-        return self.classes_.take(self.predict_proba(data).argmax(axis=1))
+        likeliest: Integers = self.predict_proba(data).argmax(axis=1)
+        return self.classes_[likeliest]
 
     def predict_proba(self, data: Any) -> Floats:
         """[examples, classes], in the order of `classes_`."""

@@ -157,7 +157,7 @@ class Forecaster(Job[ForecastNetwork]):
 
     def _predict(self, panel: Panel, *, iso: bool = False) -> pd.DataFrame:
         lengths = panel.lengths
-        rows = panel.rows(lengths[:, None] + np.arange(self.horizon), iso=iso)
+        rows = panel.rows(list(lengths[:, None] + np.arange(self.horizon)), iso=iso)
         return rows.assign(**dict(zip(_COLUMNS, self._forecast(panel).reshape(3, -1), strict=True)))
 
     def _forecast(self, panel: Panel) -> Floats:

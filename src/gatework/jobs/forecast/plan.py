@@ -43,7 +43,7 @@ class Plan:
     def epoch(self, rng: np.random.Generator) -> Integers:
         """A hundred batches of origins."""
         draws = rng.random((100, self.batch_size)) * self.cumulative_odds[-1]
-        return self.origins[np.searchsorted(self.cumulative_odds, draws)]
+        return np.asarray(self.origins[np.searchsorted(self.cumulative_odds, draws)])
 
 
 def plan_training(windows: Windows, ends: Integers) -> Plan:

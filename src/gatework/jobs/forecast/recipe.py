@@ -61,7 +61,8 @@ class Recipe:
             return values
         above = np.maximum(values, 0)
         logs = np.log1p(power * above) / power if power else above
-        return self.knee * (np.exp(np.minimum(logs, 200)) + np.minimum(values, 0))
+        target: Floats = self.knee * (np.exp(np.minimum(logs, 200)) + np.minimum(values, 0))
+        return target
 
     def __str__(self) -> str:
         cycles = ", ".join(map(str, self.seasons))

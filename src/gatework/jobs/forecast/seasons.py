@@ -35,7 +35,7 @@ class Profile(NamedTuple):
 def plan_profiles(seasons: Sequence[int], year: float | None) -> list[Profile]:
     profiles = []
     long_year = year if year and year > 40 and round(year) in seasons else None
-    short = [season for season in seasons if not long_year or season != round(long_year)]
+    short: list[float] = [season for season in seasons if not long_year or season != round(long_year)]
     for period in short or ([long_year] if long_year else []):
         profiles += [Profile(period, 0.05, 0, centred=False), Profile(period, 0.6, 0)]
         profiles += [Profile(period, 1.0, 0, median=5), Profile(period, 0.9, 0)]

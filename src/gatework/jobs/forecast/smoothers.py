@@ -15,7 +15,7 @@ from gatework.jobs.forecast.seasons import compute_profiles, steady_profile
 from gatework.jobs.forecast.timeline import Timeline
 
 LEVEL_DECAYS = (1e-3, 0.5, 0.8, 0.95)
-SLOPES = 3
+_WORST_RECORD = 3.0
 
 
 class Smoothers:
@@ -48,7 +48,9 @@ class Smoothers:
         contests += [self._compare(self._level_errors(adjusted)), self._compare(self._slope_errors())]
         known = np.maximum(line.steps - self._season, 0)[:, None]
         contests.append(contests[-1][:, 1:2])  # the newest slope stands or falls with the quickest running one
-        return np.hstack(contests) * (known / (known + 4)).astype(np.float32)
+        records = np.hstack(contests)
+        records *= known / (known + 4)  # a few errors prove little
+        return records
 
     def _season_errors(self, values: Floats, rivals: list[int]) -> Iterator[Floats]:
         for index in (None, *rivals):
@@ -71,9 +73,10 @@ class Smoothers:
 
     def _recent(self, errors: Iterable[Floats]) -> Floats:
         logs = [np.log(self._line.decayed(np.abs(error), self._decay) + 1e-100) for error in errors]
-        return np.mean(logs, axis=0).astype(np.float32)  # type: ignore[no-any-return]
+        return np.asarray(np.mean(logs, axis=0), np.float32)
 
     @staticmethod
     def _compare(errors: Iterable[Floats]) -> Floats:
         table = np.stack(list(errors), axis=1)
-        return np.nan_to_num(table - table.min(axis=1, keepdims=True)).clip(0, 3)  # type: ignore[no-any-return]
+        table -= table.min(axis=1, keepdims=True)
+        return np.nan_to_num(table).clip(0, _WORST_RECORD)

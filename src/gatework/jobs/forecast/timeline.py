@@ -51,7 +51,8 @@ class Timeline:
         """The median of each row and those whole periods before it, `count` in all."""
         table = np.sort(np.stack([self.lagged(values, round(k * period)) for k in range(count)], axis=1))  # NaN last
         known = count - np.isnan(table).sum(axis=1)
-        return (table[self.rows, (known - 1) // 2] + table[self.rows, known // 2]) / 2
+        middle: Floats = (table[self.rows, (known - 1) // 2] + table[self.rows, known // 2]) / 2
+        return middle
 
 
 def _known_terms(values: Floats) -> Floats:

@@ -125,7 +125,7 @@ class Tagger(Job[TagNetwork]):
             if not logits.isfinite().all():
                 raise ValueError("The network overflows on these sentences. Train a cell with bounded states.")
             best.update(zip(batch, logits.argmax(2).tolist(), strict=True))
-        return [[names[number] for number in best[row][: len(tagged.sentences[row])]] for row in rows]
+        return [[names[number] for number in best[row][: len(tagged.sentences[row])]] for row in rows.tolist()]
 
     def _logits(self, corpus: Corpus, rows: Rows) -> Iterator[tuple[Rows, Tensor]]:
         for batch in by_length(corpus.tokens.lengths, rows):
