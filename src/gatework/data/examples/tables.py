@@ -29,6 +29,7 @@ def from_table(table: pd.DataFrame, given: Roles, labelled: bool) -> Examples:
             inputs, keys = as_text(table[roles.text]).tolist(), table[[roles.text]].set_axis(["text"], axis="columns")
         else:
             notes.append("Each row is a series. If it is one step, name the column that tells series apart with --id.")
+            _note_unused(table, roles, notes)
             inputs, keys = list(_values(table, roles, notes)[:, :, None]), None
     if labels is None:
         return Examples(inputs, None, roles, keys, notes)
@@ -45,8 +46,12 @@ def from_table(table: pd.DataFrame, given: Roles, labelled: bool) -> Examples:
 
 def _labels(column: Column, roles: Roles, notes: list[str]) -> Column:
     """Numbers in a DataFrame stay numbers. Empty where there is no label."""
-    if column.dtype.kind in "biu":
-        return column.astype(object).fillna("")
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        column = column.astype(object).infer_objects()
+    if column.dtype.kind in "biuf":
+        is_absent = np.isnan(to_numbers(column, missing=roles.missing)[0])
+        # One empty cell makes pandas turn whole numbers into floats.
+        return column.mask(is_absent).convert_dtypes().astype(object).mask(is_absent, "")
     text = as_text(column)
     # Among words, "none" or "NA" may well be a class.
     is_marked = is_missing(text, roles.missing)
@@ -57,6 +62,12 @@ def _labels(column: Column, roles: Roles, notes: list[str]) -> Column:
     if respelt := [cell for cell, label in labels.items() if label != spelling(cell)]:
         notes.append(f"Read {listing(respelt, 5)} as {listing([labels[cell] for cell in respelt], 5)}.")
     return text.map(labels)
+
+
+def _note_unused(table: pd.DataFrame, roles: Roles, notes: list[str]) -> None:
+    used = {roles.label, *roles.ids, *roles.time, *roles.channels}
+    if unused := [name for name in table.columns if name not in used]:
+        notes.append(f"Left out {listing(unused, 12)}.")
 
 
 def _values(table: pd.DataFrame, roles: Roles, notes: list[str]) -> Floats:
@@ -82,8 +93,7 @@ def _long(
     timing = "in the order of the rows" if list(roles.time) in ([], ["none"]) else f"by {listing(roles.time)}"
     notes.append(f"Series are told apart by {listing(roles.ids)} and run {timing}.")
     notes.append(f"The channels are {listing(roles.channels, 12)}.")
-    if unused := [n for n in table.columns if n not in (roles.label, *roles.ids, *roles.time, *roles.channels)]:
-        notes.append(f"Left out {listing(unused, 12)}.")
+    _note_unused(table, roles, notes)
     inputs, keys = np.split(_values(table, roles, notes)[order], starts[1:]), table[list(roles.ids)].iloc[order[starts]]
     if not labelled:
         return inputs, keys, None
@@ -92,8 +102,9 @@ def _long(
     known = labels.where(labels != "").groupby(series).transform("first").fillna("")
     if (differs := ((labels != known) & (labels != "")).to_numpy(bool)).any():
         raise ValueError(
-            f"A series has one label, but {quote(roles.label)} changes in one, from {quote(known[differs].iloc[0])} "
-            f"to {first(labels, differs)}. Mend it, or name all that tells series apart with --id."
+            f"A series has one label, but {quote(roles.label)} changes within one, from "
+            f"{quote(known[differs].iloc[0])} to {first(labels, differs)}. "
+            "Mend it, or name all that tells series apart with --id."
         )
     return inputs, keys, known.iloc[order[starts]]
 
