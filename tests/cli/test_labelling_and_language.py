@@ -49,6 +49,9 @@ def test_tags_are_written_beside_their_tokens(run, tmp_path):
     run(f"train tag a.txt --column 2 {SMALL}")
     assert json.loads(run("evaluate m.safetensors a.txt --json"))["accuracy"] == 1
     assert run("predict m.safetensors new.txt") == "we\tPRON\nran\tVERB\n.\tPUNCT\n\n"
+    (tmp_path / "new.txt").write_text("we ran.\n= ran\n")
+    run("predict m.safetensors new.txt --out new.csv")
+    assert (tmp_path / "new.csv").read_text().startswith("sentence,token,tag\n1,we,PRON\n1,ran,VERB\n1,.,PUNCT\n2,'=,")
 
 
 def test_a_language_model_scores_and_writes(run, tmp_path):
@@ -58,3 +61,9 @@ def test_a_language_model_scores_and_writes(run, tmp_path):
     assert scores["loss"] < 0.1 < 1 < scores["baseline_loss"]
     assert run("predict m.safetensors a.txt").startswith("text,tokens,loss,next,probability\none two,7,0.")
     assert run("generate m.safetensors --length 8 --top-k 1 --prompt", "one t") == "one two\none t\n"
+
+
+@pytest.mark.parametrize(("cell", "cause"), [("mdlstm", "for grids"), ("highway", "a feed-forward layer")])
+def test_a_cell_that_is_not_for_sequences_is_refused_in_plain_words(run, tmp_path, cell, cause):
+    (tmp_path / "a.txt").write_text("one two\n" * 40)
+    assert f"error: {cell} is {cause}" in run(f"train language a.txt {SMALL} --cell {cell}", status=2)

@@ -119,6 +119,21 @@ def test_texts_to_classify_need_no_labels(read, name, text):
     assert read(name, text, labelled=False, form="text", text="text", label="label", classes=LABELS).inputs == TEXTS
 
 
+def test_a_frames_columns_may_be_named_by_numbers():
+    frame = pd.DataFrame({0: LABELS, 1: TEXTS, 2: [1, 2, 1, 2, 1]})
+    assert read_examples(frame, None, Roles(label=0, text=1), labelled=True).labels == LABELS
+
+
+def test_a_header_alone_is_no_example(read):
+    with pytest.raises(ValueError, match="no rows of data"):
+        read("a.csv", "text,label\n", labelled=False, form="text", classes=LABELS)
+
+
+def test_the_labels_of_series_without_an_id_are_not_taken_for_texts(read):
+    with pytest.raises(ValueError, match="--text or --id"):
+        read("a.csv", csv({"x": np.arange(12) / 7, "y": [0, 1, 2] * 4, "activity": ["sit"] * 6 + ["run"] * 6}))
+
+
 def test_a_named_encoding_reaches_the_table(tmp_path):
     (tmp_path / "a.csv").write_text("text,label\ntrès bon film,oui\nquel navet,non\n", "cp1252")
     assert (
@@ -167,9 +182,44 @@ def test_a_wide_table_has_a_series_a_row(read, header):
     assert examples.labels == ["1", "2"] * 3
 
 
+def test_a_wide_table_is_read_by_its_columns_numbers_and_says_what_it_leaves_out(read):
+    columns = {f"t{step}": [step, -step] for step in sorted(range(12), key=str)} | {"u1": [1, 2], "label": [0, 1]}
+    examples = read("a.csv", csv(columns))
+    assert examples.inputs[0].ravel().tolist() == list(range(12))
+    assert "Left out 'u1'." in examples.notes
+
+
+def test_without_a_header_or_labels_no_input_is_taken_for_the_label(read):
+    values = np.arange(40).reshape(4, 10) + 0.5
+    wide = read("a.csv", csv(np.column_stack([[1, 2, 1, 2], values]), header=False)).roles
+    unlabelled = read("b.csv", csv(values, header=False), labelled=False, **vars(wide) | {"classes": ["1", "2"]})
+    assert_series(unlabelled, values[:, :, None])
+    texts = {"form": "text", "label": "column 1", "text": "column 2", "classes": LABELS}
+    assert read("c.csv", csv({"a": TEXTS}, header=False), labelled=False, **texts).inputs == TEXTS
+
+
+@pytest.mark.parametrize("dtype", [float, "Int64", "category"])
+def test_a_frames_numbers_stay_numbers_as_labels(dtype):
+    frame = pd.DataFrame({"text": TEXTS, "label": pd.Series([1, None, 0, -1, 0]).astype(dtype)})
+    assert repr(read_examples(frame, None, Roles(missing=-1), labelled=True).labels) == "[1, 0, 0]"
+
+
+def test_a_mark_for_missing_values_holds_for_arrays_and_ts_files(read):
+    assert_series(read_examples([[1, -200, 3, -200]], None, Roles(missing=-200), labelled=False), [[[1], [nan], [3]]])
+    assert np.isnan(read("a.ts", TS, missing=["NA", "1"]).inputs[0][0, 0])
+
+
+def test_a_named_label_is_no_input_where_labels_come_apart():
+    frame = pd.DataFrame(np.eye(8)).add_prefix("t").assign(y=[0, 1] * 4)
+    assert_series(read_examples(frame, frame["y"], Roles(label="y"), labelled=True), np.eye(8)[:, :, None])
+
+
 @pytest.mark.parametrize(
     ("data", "labels", "cause"),
     [
+        ([[1, 1e200]], [0], "Series 1 .* the limit"),
+        (np.ones((1, 500_001, 2)), [0], "1,000,002 values, and the limit"),
+        ([[1], [nan]], [0, 1], "Series 2 has no values"),
         (["a", nan], [0, 1], "among the texts is 'nan'"),
         ([np.ones((3, 2)), np.ones((3, 4))], [0, 1], r"example 2 has the shape \[3, 4\]"),
         (np.ones((3, 5)), [0, 1], "3 examples and 2 labels"),

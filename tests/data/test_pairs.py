@@ -77,6 +77,7 @@ def test_a_third_column_needs_a_choice(read):
 def test_lines_to_translate_keep_their_commas_and_may_look_like_headers(read):
     assert read("word\nyes, please\nsource\n", "a.txt", paired=False).sources == ["word", "yes, please", "source"]
     assert read("Source\nyes\n", "a.csv", paired=False, source="2").sources == ["yes"]
+    assert read("input\nyes\ninput?\n", "a.csv", paired=False).sources == ["yes", "input?"]
     assert read(LINES, paired=False).sources == [source for source, _ in PAIRS]
 
 

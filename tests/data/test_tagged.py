@@ -45,6 +45,8 @@ def read(tmp_path):
         ("a.conll", "-DOCSTART- -X- O\n\n" + lines("{token}  X {tag} ")),
         ("a.csv", FRAME.to_csv(index=False)),
         ("a.csv", FRAME.to_csv()),
+        ("a.csv", FRAME.to_csv(index=False).replace("\n0,I", "\n(count),,\n0,I").replace("\n1,#", "\n1,,X\n1,#")),
+        ("a.tsv", lines("{n}\t{token}\t{tag}").replace("\n\n", "\n")),
         ("a.csv", FRAME.set_axis(["sent_id", "mot", "label"], axis="columns").to_csv(index=False)),
         ("a.tsv", lines("{token}\t{tag}\t")),
         ("a.tsv", lines('"{token}"\t"{tag}"').replace('"""', '""""')),
@@ -98,6 +100,7 @@ def test_text_to_tag_may_be_tokens_or_sentences(read, text):
         ("a.conllu", "# only = a comment\n", "no tokens"),
         ("a.tsv", lines("{token}\t{tag}").replace("do\tAUX", "do"), "line 2 .* 1 column, and most have 2"),
         ("a.txt", lines("{token}"), "no column of tags"),
+        ("a.csv", pd.DataFrame({"tokens": SENTENCES, "tags": TAGS}).to_csv(), "Give each token a row"),
     ],
 )
 def test_a_broken_file_is_refused_with_its_cause(read, name, text, cause):
@@ -134,3 +137,27 @@ def test_tags_before_their_tokens_need_the_flag(read):
         read("a.tsv", text)
     for known in (None, ["N", "V"]):
         assert read("a.tsv", text, column=1, known=known).sentences == [[f"word{number}" for number in range(9)]]
+
+
+def test_punctuation_that_is_also_a_tag_does_not_make_columns_of_sentences(read):
+    assert read("a.txt", "We ran .\nDogs bark .\n", known=["NN", "."]).sentences[1] == ["Dogs", "bark", "."]
+
+
+def test_one_token_with_a_space_does_not_make_sentences_of_the_others(read):
+    tokens = ["We", "love", "New York", "a", "lot"]
+    assert read("a.txt", "\n".join(tokens), known=["NN"]).sentences == [tokens]
+
+
+def test_parquet_ends_sentences_at_empty_rows_and_not_at_gaps_in_its_index(tmp_path):
+    pd.DataFrame({"token": ["a", "b", None, "c"], "tag": ["X", "Y", None, "X"]}, [0, 5, 6, 7]).to_parquet(
+        tmp_path / "a.parquet"
+    )
+    assert to_tagged(tmp_path / "a.parquet").sentences == [["a", "b"], ["c"]]
+
+
+def test_an_empty_row_of_a_lone_column_ends_a_sentence(read):
+    assert read("a.csv", "token\na\nb\n\nc\n", known=["X"]).sentences == [["a", "b"], ["c"]]
+
+
+def test_numbers_as_tags_keep_their_spelling_beside_a_gap():
+    assert to_tagged(pd.DataFrame({"token": list("abc"), "tag": [0, None, 1]})).tags == [["0", "", "1"]]

@@ -61,7 +61,7 @@ def test_an_example_does_not_depend_on_its_batch_or_on_padding_with_nan(model):
 def test_long_series_with_gaps_and_large_units_are_learnt():
     series, labels = ramps(70, 0, steps=(150, 300))
     for each in series:
-        each *= [1e6, 1e-6]
+        each *= [1e6, 1e-200]
         each[3::7, 0] = np.nan
     model = Classifier(**SMALL).fit(series[:40], labels[:40])
     assert model.score(series[40:], labels[40:]) == 1
@@ -96,6 +96,7 @@ def test_single_words_are_read_by_character():
 def test_it_is_a_scikit_learn_classifier(model):
     series, labels = ramps(45, 3)
     assert is_classifier(model)
+    assert not hasattr(clone(model), "classes_")
     assert clone(model).get_params() == model.get_params()
     assert cross_val_score(model, series, labels, cv=3, error_score="raise").min() > 0.9
     cube = np.stack([each[:5] for each in series])
@@ -141,6 +142,18 @@ def test_data_of_another_kind_is_refused(model, text_model):
 def test_labels_that_cannot_be_learnt_are_refused(labels, cause):
     with pytest.raises(ValueError, match=cause):
         Classifier(**SMALL).fit(np.ones((30, 4)), labels)
+
+
+@pytest.mark.parametrize("data", [np.ones((30, 4)), [""] * 30])
+def test_examples_that_are_all_alike_are_refused(data):
+    with pytest.raises(ValueError, match="nothing tells the classes apart"):
+        Classifier(**SMALL).fit(data, [0, 1] * 15)
+
+
+def test_copies_of_training_examples_are_not_held_out(capsys):
+    series, labels = ramps(100, 0)
+    Classifier(hidden_size=16, steps=1).fit(series * 5, [*labels] * 5)
+    assert "too few examples to hold any out" in capsys.readouterr().err
 
 
 def test_the_defaults_tell_the_japanese_speakers_apart(real_data):

@@ -1,3 +1,4 @@
+import copy
 import itertools
 import math
 from collections import Counter
@@ -88,6 +89,14 @@ def test_a_model_of_words_writes_words_with_any_cell(tmp_path):
         model.generate("the dog", 1)
 
 
+def test_a_network_that_overflows_gives_no_scores(model):
+    broken = copy.deepcopy(model)
+    broken.network.head.bias.data.fill_(math.nan)
+    for call in (broken.evaluate, broken.predict, broken.generate):
+        with pytest.raises(ValueError, match="overflows"):
+            call("a-a")
+
+
 @pytest.mark.parametrize("size", [60, 2_000, 70_001])
 def test_a_pass_reads_all_the_training_text_and_none_that_is_held_out(size):
     text = Split.of(np.arange(size))
@@ -126,6 +135,8 @@ def test_a_resumed_run_keeps_its_carried_state(tmp_path, monkeypatch):
         (lambda _: LanguageModel(unit="byte"), "unit must be"),
         (lambda model: model.evaluate(""), "empty"),
         (lambda model: model.evaluate("mistyped.txt"), "Cannot read"),
+        (lambda model: model.evaluate("wiki.test.tokens"), "Cannot read"),
+        (lambda model: model.predict(3), "a list of"),
         (lambda model: model.generate(temperature=-1), "temperature"),
         (lambda model: model.generate(top_k=0), "top_k"),
         (lambda model: model.generate(length=-1), "length"),

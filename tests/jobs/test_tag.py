@@ -53,8 +53,8 @@ def test_a_span_needs_both_ends_and_its_kind(truth, predicted, expected):
 
 
 def test_odd_sentences_get_a_tag_for_each_token(model):
-    sentences = [[], ["ж" * 10_000, ""], "to Rome, then", ["to"] * 3_000]
-    assert list(map(len, model.predict(sentences))) == [0, 2, 4, 3_000]
+    sentences = [[], ["ж" * 10_000, ""], "to Rome, then", ["to"] * 10_003]
+    assert list(map(len, model.predict(sentences))) == [0, 2, 4, 10_003]
     assert model.predict([[]]) == [[]]
 
 
@@ -80,3 +80,8 @@ def test_tags_that_cannot_be_learnt_or_scored_are_refused(model):
         model.evaluate([["a"]], [["NOUN"]])
     with pytest.raises(ValueError, match="No token has a tag"):
         model.evaluate([["a"]], [[""]])
+
+
+def test_tags_that_differ_only_in_case_get_a_note(capsys):
+    Tagger(hidden_size=16, steps=1).fit([["a", "b", "c"]], [["NOUN", "VERB", "noun"]])
+    assert "The tags 'NOUN', 'noun' differ only in case" in capsys.readouterr().err

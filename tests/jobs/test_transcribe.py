@@ -40,6 +40,12 @@ def examples(folder, make, suffix):
     return pairs
 
 
+def probabilities(model, pairs):
+    pictures = model._pictures([path for path, _ in pairs])
+    logits, frames = model.network(*transcriber._batch(pictures, np.arange(len(pairs))))
+    return [each[:count].softmax(1) for each, count in zip(logits, frames, strict=True)]
+
+
 @pytest.fixture(scope="module")
 def songs(tmp_path_factory):
     return examples(tmp_path_factory.mktemp("songs"), sing, ".wav")
@@ -76,10 +82,9 @@ def test_a_file_reads_the_same_in_a_batch_alone_and_after_loading(model, data, r
     model, data = request.getfixturevalue(model), request.getfixturevalue(data)
     model.save(tmp_path / "m.safetensors")
     loaded = Transcriber.load(tmp_path / "m.safetensors")
-    for together, (path, _) in zip(model._align(data, most=8), data[:8], strict=True):
-        (alone,) = loaded._align(path)
-        assert (alone.name, alone.text, alone.classes) == (str(path), together.text, ["", "a", "b", "c"])
-        np.testing.assert_allclose(alone.probabilities, together.probabilities, atol=1e-5)
+    assert model.predict(data[:8]) == [loaded.predict(path)[0] for path, _ in data[:8]]
+    alone = [probabilities(loaded, [pair])[0] for pair in data[:8]]
+    torch.testing.assert_close(alone, probabilities(model, data[:8]), rtol=0, atol=1e-5)
 
 
 def test_scores_count_files_characters_and_words(listener, tmp_path):
@@ -105,12 +110,13 @@ def test_a_users_cell_picks_its_layer_and_loads_without_its_source(cell, layer, 
     model = Transcriber(**SMALL, cell=cell, steps=2).fit(lines[:10])
     model.save(tmp_path / "m.safetensors")
     assert isinstance(model.network.lower, layer)
-    np.testing.assert_equal(Transcriber.load(tmp_path / "m.safetensors")._align(lines[:2]), model._align(lines[:2]))
+    loaded = Transcriber.load(tmp_path / "m.safetensors")
+    torch.testing.assert_close(probabilities(loaded, lines[:2]), probabilities(model, lines[:2]), rtol=0, atol=0)
 
 
 def test_a_file_too_short_for_its_text_is_left_out_or_stretched(songs, monkeypatch, capsys):
     path = next(path for path, text in songs if len(text) == 1)  # six to eight frames
-    monkeypatch.setattr(transcriber, "hold_out", lambda files, seed: (np.arange(len(files)),) * 2)
+    monkeypatch.setattr(transcriber, "hold_out", lambda files, *_, **__: (np.arange(len(list(files))),) * 2)
     Transcriber(hidden_size=16, steps=8).fit([*songs, (path, "abc" * 50), (path, "abc" * 3), (path, "")])
     said = capsys.readouterr().err
     assert "Left out 1 recording too short for the text" in said

@@ -26,7 +26,7 @@ TRAINING, TEST = PAIRS[:-100], PAIRS[-100:]
 
 @pytest.fixture(scope="module")
 def model():
-    return Translator(**SMALL, steps=300, learning_rate=0.02).fit(TRAINING)
+    return Translator(**SMALL, steps=450, learning_rate=0.02).fit(TRAINING)
 
 
 def test_it_translates_sources_that_it_has_not_seen(model):
@@ -55,13 +55,6 @@ def test_the_baseline_copies_where_that_is_better():
     assert (scores["baseline_sequence_error"], scores["baseline_token_error"]) == (2 / 4, 2 / 15)
 
 
-def test_alignments_have_a_row_for_each_symbol_written_and_for_the_end(model):
-    long, short = model._align(["debca", "abc", "unread"], most=2)
-    assert (short.source, short.output) == (["a", "b", "c"], ["CHARLIE", "BRAVO", "ALFA"])
-    np.testing.assert_allclose(short.weights.sum(1), np.ones(4), rtol=1e-5)
-    assert long.weights.shape == (6, 5)
-
-
 def test_unknown_symbols_are_named(model):
     with pytest.warns(UserWarning, match="1 of 2 sources hold characters .*: 'A'"):
         model.predict(["Ab", "ab"])
@@ -88,9 +81,9 @@ def narrow(p, x, h):
 def test_a_users_cell_of_its_own_width_trains_and_loads_without_its_source(tmp_path):
     model = Translator(**SMALL, cell=narrow, steps=30, target_unit="character").fit(*zip(*TEST, strict=True))
     model.save(tmp_path / "m.safetensors")
-    ours, loaded = (each._align(TEST[:3]) for each in (model, Translator.load(tmp_path / "m.safetensors")))
-    np.testing.assert_equal(loaded, ours)
-    assert set(ours[0].output) <= set(" ".join(NAMES.values()))
+    loaded, tokens = Translator.load(tmp_path / "m.safetensors"), torch.tensor([[1, 2, 3]])
+    torch.testing.assert_close(loaded.network(tokens, tokens), model.network(tokens, tokens), rtol=0, atol=0)
+    assert loaded.predict(TEST[:3]) == model.predict(TEST[:3])
 
 
 def test_long_texts_are_left_out_of_training_and_refused_after_it(model, capsys):

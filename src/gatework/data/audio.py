@@ -75,7 +75,7 @@ def _opened(path: Path) -> Iterator[Any]:
     try:
         import soundfile
     except ModuleNotFoundError:
-        raise ModuleNotFoundError("Reading audio needs soundfile: pip install 'gatework[audio]'") from None
+        raise ModuleNotFoundError("Reading audio needs the audio extra's package: pip install soundfile") from None
     try:
         with soundfile.SoundFile(path) as sound:
             if sound.samplerate not in _RATES:

@@ -1,12 +1,12 @@
 """A listing: the paths of recordings or of line images, each with its text."""
 
 import os
-import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gatework.data.columns import quote
 from gatework.data.pairs import Side, keep, read_sides
+from gatework.data.text import compose
 
 _PATH = Side(
     "path", {"path", "file", "filename", "file_name", "file name", "audio", "audio_filepath", "wav_filename", "image"}
@@ -54,7 +54,7 @@ def read_listing(data: Any, texts: Any = None, *, labelled: bool) -> Listing:
     media = {medium: file for file in reversed(files) if (medium := _medium(file))}
     if len(media) > 1:
         raise ValueError(f"One model reads audio or images, not both {media['audio']} and {media['image']}.")
-    tidy = [" ".join(unicodedata.normalize("NFC", text).split()) for text in pairs.targets]
+    tidy = [" ".join(compose(text).split()) for text in pairs.targets]
     if labelled and not any(tidy):
         raise ValueError("None of the files has a text. Give a CSV with the columns path and text.")
     return Listing(pairs.sources, files, tidy, next(iter(media), None), pairs.notes)

@@ -98,7 +98,9 @@ def _read_file(file: Source, sides: tuple[Side, Side], paired: bool) -> pd.DataF
     table = table[(table != "").any(axis=1)]
     is_list = table.shape[1] == 1 and not file.is_table  # in which no line but the first can be told from a source
     for position, row in enumerate(table.iloc[: 1 if is_list else _MOST_TITLE_ROWS].to_numpy().tolist()):
-        if _is_header([fold(cell) for cell in row], sides):
+        cells = [fold(cell) for cell in row]
+        names_a_lone_column = file.is_table and len(cells) == 1 and not position and cells[0] in sides[0].usual_names
+        if names_a_lone_column or _is_header(cells, sides):
             if position:
                 notes = [*notes, f"Left out {count(position, 'row')} above the header."]
             table = table.iloc[position + 1 :].set_axis(row, axis="columns")

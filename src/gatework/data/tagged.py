@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import pandas as pd
 from conllu.exceptions import ParseException
 from conllu.parser import DEFAULT_FIELDS, parse_id_value
 
-from gatework.data.columns import as_text, count, fold, listing, quote, words
+from gatework.data.columns import as_text, count, first, fold, listing, quote, words
 from gatework.data.source import Source
 from gatework.data.tables import find_column
 from gatework.data.text import split
@@ -21,6 +21,7 @@ from gatework.data.text import split
 _TOKEN_NAMES = {"token", "tokens", "word", "words", "form"}
 _TAG_NAMES = {"tag", "tags", "label", "labels", "upos"}
 _COMMENT = re.compile(r"# [^\t]* = |-DOCSTART-")
+_MOST_SPACED = 0.25  # the share of lines with a space, such as "New York", in a list of tokens
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,16 @@ def to_tagged(
         return _from_lists(data, tags, known is None)
     if tags is not None:
         raise ValueError("A file or a DataFrame holds its own tags. Give tags apart only with lists of tokens.")
-    if not isinstance(data, pd.DataFrame):
-        return _from_file(Source.of(data), name, known)
-    table = data.rename(columns=str).reset_index(drop=True)
-    if (table := table[(table.apply(as_text) != "").any(axis="columns")] if table.size else table).empty:
-        raise ValueError("The table has no rows.")
-    return _from_columns(table, name, known is None)
+    if isinstance(data, pd.DataFrame):
+        return _from_columns(_numbered(data), name, known is None)
+    if isinstance(data, str) and " " in data and not os.path.exists(data):  # noqa: PTH110
+        raise ValueError(f"There is no file {quote(data)}. To tag one sentence, put it in a list.")
+    return _from_file(Source.of(data), name, known)
+
+
+def _numbered(frame: pd.DataFrame) -> pd.DataFrame:
+    """Like a table from a text file: its index counts the rows."""
+    return frame.rename(columns=str).set_axis(range(1, len(frame) + 1))
 
 
 def _from_lists(data: Any, tags: Any, needs_tags: bool) -> Tagged:
@@ -98,18 +103,22 @@ def _from_file(path: Source, column: str | None, known: Collection[str] | None) 
         table = path.table(footer=False)
         if not _is_header(table.columns, column):
             table = path.table(header=False, footer=False)
-        return _from_columns(table, column, known is None)
+        return _from_columns(
+            _numbered(table) if path.path.suffix.lower() in (".parquet", ".pq") else table, column, known is None
+        )
     lines = path.text().split("\n")
     filled = [line for line in lines if line.strip() and not _COMMENT.match(line)]
     if not filled:
         raise ValueError(f"Cannot read {path}: it has no tokens.")
-    first = next((line for line in filled if line[0] != "#"), "")
-    if ".conllu" in path.path.name.lower() or (first[:1].isdigit() and first.count("\t") == len(DEFAULT_FIELDS) - 1):
+    top = next((line for line in filled if line[0] != "#"), "")
+    if ".conllu" in path.path.name.lower() or (top[:1].isdigit() and top.count("\t") == len(DEFAULT_FIELDS) - 1):
         return _from_conllu(path, lines, column or "upos")
     tabs = 2 * sum("\t" in line for line in filled) > len(filled)
-    if known is not None and not tabs and _is_prose(filled, known):
-        sentences = [split(line, "word") for line in filled]
-        return Tagged(sentences, [[""] * len(sentence) for sentence in sentences], ["Read each line as a sentence."])
+    if known is not None and not tabs:
+        if _is_prose(filled, known):
+            sentences = [split(line, "word") for line in filled]
+            return Tagged(sentences, [[""] * len(each) for each in sentences], ["Read each line as a sentence."])
+        tabs = 2 * sum(len(line.split()) == 1 for line in filled) > len(filled)  # so that a token may hold a space
     return _from_columns(_grid(path, lines, "\t" if tabs else None, known is None, column), column, known is None)
 
 
@@ -142,10 +151,10 @@ def _from_conllu(path: Source, lines: list[str], column: str) -> Tagged:
 
 def _is_prose(lines: list[str], known: Collection[str]) -> bool:
     """Whether lines of several words are sentences, not tokens with their tags."""
+    telling = {tag for tag in known if any(map(str.isalnum, tag))}  # Penn's "." and "," are also tokens of prose
     rests = [line.split()[1:] for line in lines]
-    return any(rests) and 2 * sum(any(cell in known for cell in rest) and len(rest) < 10 for rest in rests) <= len(
-        rests
-    )
+    spaced, tagged = sum(map(bool, rests)), sum(len(rest) < 10 and not telling.isdisjoint(rest) for rest in rests)
+    return spaced > _MOST_SPACED * len(rests) and 2 * tagged <= len(rests)
 
 
 def _grid(path: Source, lines: list[str], separator: str | None, even: bool, column: str | None) -> pd.DataFrame:
@@ -177,7 +186,10 @@ def _is_header(row: Iterable[object], column: str | None) -> bool:
 
 def _from_columns(table: pd.DataFrame, column: str | None, needs_tags: bool) -> Tagged:
     names, notes = [str(name) for name in table.columns], list(table.attrs.get("notes", []))
-    cells = [as_text(table.iloc[:, position]) for position in range(len(names))]
+    if (table := table[(table.apply(as_text) != "").any(axis="columns")] if table.size else table).empty:
+        raise ValueError("The table has no rows.")
+    # One empty cell makes pandas turn whole numbers into floats.
+    cells = [as_text(table.iloc[:, position].convert_dtypes()) for position in range(len(names))]
     sentence = next((j for j, name in enumerate(names) if words(name) & {"sentence", "sent"}), None)
     counted = len(cells) > 1 and cells[0].str.fullmatch("[0-9]+").all()
     free = [j for j, each in enumerate(cells) if j != sentence and not (counted and j == 0) and (each != "").any()]
@@ -202,16 +214,30 @@ def _from_columns(table: pd.DataFrame, column: str | None, needs_tags: bool) -> 
     if isinstance(table.iloc[0, token], list | np.ndarray):  # a sentence a row, as Parquet can hold them
         lists = _from_lists(table.iloc[:, token], None if tag is None else table.iloc[:, tag], needs_tags)
         return replace(lists, notes=notes)
+    if (is_empty := (cells[token] == "").to_numpy(bool)).mean() > 0.5:
+        raise ValueError(f"Most cells of {quote(names[token])} are empty. Name the tokens' column token in a header.")
+    if (is_spaced := cells[token].str.contains(r"\s").to_numpy(bool)).mean() > 0.5:
+        raise ValueError(
+            f"Most cells of {quote(names[token])} hold several words, as does {first(cells[token], is_spaced)}. Give "
+            "each token a row. To tag whole sentences, put one on each line of a .txt file."
+        )
 
     if sentence is None and counted and (cells[0] != cells[0].shift()).mean() < 0.5:
         sentence = 0  # it numbers the sentences, not the tokens
     if sentence is None:
         starts = np.diff(table.index, prepend=-1) > 1  # after an empty row
+        if counted:
+            starts |= np.diff(cells[0].astype(float), prepend=0) < 0  # or where the tokens' numbers start again
     else:
         numbers = cells[sentence].where(cells[sentence] != "").ffill().fillna("")  # often given on the first row only
         starts = np.diff(pd.factorize(numbers)[0], prepend=-1) != 0
     tags = [""] * len(table) if tag is None else cells[tag].tolist()
-    return Tagged(_cut(cells[token].tolist(), starts), _cut(tags, starts), notes)
+    if is_empty.any():
+        row = table.index[is_empty][0]
+        notes.append(f"Left out {count(is_empty.sum(), 'row')} without a token, the first in row {row}.")
+    starts = np.diff(np.cumsum(starts)[~is_empty], prepend=-1) > 0
+    tokens, tags = (list(compress(part, ~is_empty)) for part in (cells[token], tags))
+    return Tagged(_cut(tokens, starts), _cut(tags, starts), notes)
 
 
 def _cut(items: list[str], starts: Iterable[bool]) -> list[list[str]]:

@@ -32,10 +32,14 @@ def check_unit(unit: object) -> None:
         raise ValueError(f"unit must be {' or '.join(map(repr, UNITS))}, not {unit!r:.60}")
 
 
+def compose(text: str) -> str:
+    """So that an accent reads alike in either of its encodings."""
+    return unicodedata.normalize("NFC", text)
+
+
 def split(text: str, unit: str) -> list[str]:
-    """The characters, or else the words, punctuation marks and line ends. An accent reads alike in either encoding."""
-    text = unicodedata.normalize("NFC", text)
-    return list(text) if unit == "character" else _WORD.findall(text)
+    """The characters, or else the words, punctuation marks and line ends."""
+    return list(compose(text)) if unit == "character" else _WORD.findall(compose(text))
 
 
 def join(symbols: Iterable[str], unit: str) -> str:

@@ -8,7 +8,7 @@ import os
 import pickle
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, ClassVar, Generic, Self, cast
@@ -17,7 +17,7 @@ import torch
 from typing_extensions import TypeVar
 
 from gatework import cells
-from gatework.graph.trace import Cell, SavedCell
+from gatework.graph.trace import Cell, SavedCell, trace
 from gatework.jobs.session import Session, is_leader, pick_device
 from gatework.nn import Recurrent, saving
 from gatework.runtime.model_file import FilePath, understanding
@@ -42,6 +42,15 @@ def check_positive(name: str, value: object) -> None:
 def output_size(layer: Recurrent) -> int:
     """The width of a layer's output, both directions together. A user's cell need not give `hidden_size` units."""
     return layer._traced[-1].training.outputs[0].width * (2 if layer.bidirectional else 1)
+
+
+def is_for_grids(cell: Cell | SavedCell, size: int) -> bool:
+    """Whether the cell takes each state twice and returns it once."""
+    for axes in (None, 2):
+        with suppress(ValueError):  # a fault of any other kind is met again on building
+            trace(cell, size, size, axes)
+            return axes == 2
+    return False
 
 
 @dataclass(eq=False, kw_only=True)
@@ -152,7 +161,15 @@ class Job(Generic[Network]):
         if self._saved_cell:  # which has no initial values; the file's weights take their place
             return Recurrent(self._saved_cell, input_size, hidden_size, batch_first=True, device="meta", **options)
         cell = getattr(cells, self.cell) if isinstance(self.cell, str) else self.cell
-        return Recurrent(cell, input_size, hidden_size, batch_first=True, **options)
+        try:
+            return Recurrent(cell, input_size, hidden_size, batch_first=True, **options)
+        except ValueError:
+            if cell is not cells.highway and not is_for_grids(cell, hidden_size):
+                raise
+            what = "a feed-forward layer that keeps its width" if cell is cells.highway else "for grids, such as images"
+            raise ValueError(
+                f"{cell.__name__} is {what}. The {self.name} job needs a cell for sequences, such as lstm or gru"
+            ) from None
 
     def _require_trained(self) -> None:
         if self._network is None:

@@ -1,26 +1,21 @@
-"""What the classifier and the tagger share: held-out examples, the length of a run, and batches to predict in."""
+"""What the classifier and the tagger share: their classes, the length of a run and a score to validate by."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Hashable, Sequence
 
-import numpy as np
 from torch import Tensor, nn
 
-from gatework.data.columns import Integers
-from gatework.jobs.training import Rows
+from gatework.data.columns import Integers, fold, listing
 
 MAX_CLASSES = 10_000
-_MOST_HELD_OUT = 2_000
-_PADDED_STEPS = 16_384  # of one batch to predict
 
 
-def hold_out(groups: Integers, share: float, seed: int) -> tuple[Rows, Rows]:
-    """The examples to train on, and about `share` of each group to validate on. A rare group is left whole."""
-    every = math.ceil(max(1 / share, len(groups) / _MOST_HELD_OUT))
-    order = np.lexsort((np.random.default_rng(seed).random(len(groups)), groups))
-    is_first = np.diff(groups[order], prepend=-1) != 0
-    held = (np.arange(len(order)) % every == every - 1) & ~is_first
-    return np.sort(order[~held]), np.sort(order[held])
+def note_lookalikes(classes: Sequence[Hashable], noun: str) -> list[str]:
+    spellings = Counter(map(fold, classes))
+    alike = [name for name in classes if spellings[fold(name)] > 1]
+    note = f"The {noun}s {listing(alike, 6)} differ only in case or spacing, and count as different."
+    return [note] if alike else []
 
 
 def plan_steps(lengths: Integers, batch_size: int, *, passes: int, fewest: int, work: float) -> int:
@@ -28,15 +23,6 @@ def plan_steps(lengths: Integers, batch_size: int, *, passes: int, fewest: int, 
     batches = math.ceil(len(lengths) / batch_size)
     affordable = max(2 * batches, int(batches * work / max(int(lengths.sum()), 1)))
     return max(fewest, min(passes * batches, affordable))
-
-
-def by_length(lengths: Integers, rows: Rows) -> Iterator[Rows]:
-    """Positions in `rows`, in batches of similar length and bounded size."""
-    order = np.argsort(-lengths[rows], kind="stable")
-    while len(order):
-        size = max(1, _PADDED_STEPS // max(int(lengths[rows[order[0]]]), 1))
-        yield order[:size]
-        order = order[size:]
 
 
 def soft_errors(logits: Tensor, answers: Tensor) -> Tensor:

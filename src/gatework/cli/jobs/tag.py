@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from gatework.cli.fitting import job_settings
-from gatework.cli.options import add_file_arguments, source
+from gatework.cli.options import add_file_arguments, csv_text, source
 
 if TYPE_CHECKING:
     from gatework.jobs import Tagger
@@ -24,8 +24,15 @@ def fit(arguments: argparse.Namespace) -> "Tagger":
 
 
 def predict(model: "Tagger", arguments: argparse.Namespace) -> str:
+    """The tokens with their tags or, for a spreadsheet, CSV."""
+    import pandas as pd
+
     tagged = model._read(source(arguments))
-    return tagged.with_tags(model._predict(tagged))
+    tags = model._predict(tagged)
+    if arguments.out and arguments.out.suffix.lower() == ".csv":
+        rows = [(n + 1, *pair) for n, each in enumerate(tagged.sentences) for pair in zip(each, tags[n], strict=True)]
+        return csv_text(pd.DataFrame(rows, columns=["sentence", "token", "tag"]))
+    return tagged.with_tags(tags)
 
 
 def evaluate(model: "Tagger", arguments: argparse.Namespace) -> dict[str, float]:

@@ -31,7 +31,15 @@ class Roles:
     def __post_init__(self) -> None:
         for name in ("ids", "time", "channels", "missing"):
             value = getattr(self, name)
-            object.__setattr__(self, name, [value] if np.isscalar(value) else list(value))
+            values = [value] if np.isscalar(value) else list(value)
+            object.__setattr__(self, name, values if name == "missing" else list(map(str, values)))
+        for name in ("label", "text"):  # a DataFrame's columns may be numbers
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, str(getattr(self, name)))
+
+    @property
+    def name_columns(self) -> bool:
+        return bool(self.form or self.label or self.text or self.ids or self.time or self.channels)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,9 @@ from gatework.data.examples.tables import from_table
 from gatework.data.examples.ts import read_ts
 from gatework.data.source import Source
 
+MAX_VALUES = 1_000_000  # of one series, over its channels: the filters that shorten it grow with their number
+MAX_MAGNITUDE = 1e100  # so that sums of squares stay finite
+
 
 def read_examples(data: Any, labels: Any, roles: Roles, *, labelled: bool) -> Examples:
     """`labels` is given apart, or else, if they are needed (`labelled`), it is None and they are in the data."""
@@ -22,7 +25,7 @@ def read_examples(data: Any, labels: Any, roles: Roles, *, labelled: bool) -> Ex
         if isinstance(data, str) and roles.form == "text" and not os.path.exists(data):  # noqa: PTH110
             raise ValueError(f"There is no file {quote(data)}. To classify one text, put it in a list.")
         examples = _from_file(Source.of(data), roles, inside)
-    elif isinstance(data, pd.DataFrame) and (inside or roles.form or roles.text or roles.ids):
+    elif isinstance(data, pd.DataFrame) and (inside or roles.name_columns):
         examples = from_table(data, roles, inside)
     else:
         examples = _from_arrays(data, roles)
@@ -34,7 +37,9 @@ def read_examples(data: Any, labels: Any, roles: Roles, *, labelled: bool) -> Ex
         raise ValueError("These examples have no labels. Give a file that has them or, in Python, a second argument.")
     if examples.are_texts:
         return examples
-    return replace(examples, inputs=[_trimmed(series, number) for number, series in enumerate(examples.inputs, 1)])
+    marks = pd.to_numeric(pd.Series(roles.missing, dtype=object), errors="coerce").to_numpy(np.float64)
+    inputs = (np.where(np.isin(each, marks), np.nan, each) if len(marks) else each for each in examples.inputs)
+    return replace(examples, inputs=[_trimmed(series, number) for number, series in enumerate(inputs, 1)])
 
 
 def _from_file(source: Source, roles: Roles, labelled: bool) -> Examples:
@@ -89,9 +94,16 @@ def _checked_labels(labels: Any, examples: int) -> list[Label]:
 
 def _trimmed(series: Floats, number: int) -> Floats:
     """Without the empty steps that pad a short series out to the length of the others."""
-    if np.isinf(series).any():
-        raise ValueError(f"Series {number} holds an infinite value. Replace it with NaN, or with ? in a .ts file.")
+    if (np.abs(series) > MAX_MAGNITUDE).any():
+        raise ValueError(
+            f"Series {number} holds an infinite value, or one beyond {MAX_MAGNITUDE:g}, which is the limit. "
+            "Replace it with NaN, or with ? in a .ts file."
+        )
     filled = np.flatnonzero(~np.isnan(series).all(axis=1))
     if not len(filled):
         raise ValueError(f"Series {number} has no values. Leave it out.")
-    return series[: filled[-1] + 1]
+    if (series := series[: filled[-1] + 1]).size > MAX_VALUES:
+        raise ValueError(
+            f"Series {number} has {series.size:,} values, and the limit is {MAX_VALUES:,}. Resample it or cut it up."
+        )
+    return series

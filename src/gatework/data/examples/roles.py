@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -28,7 +29,10 @@ def read_with_or_without_header(source: Source, roles: Roles, *, footer: bool) -
         table = source.table(wanted=roles.text or roles.label, footer=footer)
         if _has_header(table, roles):
             return table
-    return source.table(header=False, footer=footer)
+    table = source.table(header=False, footer=footer)
+    if len(table) == 1 and set(map(fold, table.iloc[0])) & (_LABEL_WORDS | _TEXT_WORDS):
+        raise ValueError(f"Cannot read {source}: it has a header, but no rows of data.")
+    return table
 
 
 def _has_header(table: pd.DataFrame, roles: Roles) -> bool:
@@ -47,6 +51,8 @@ def resolve(table: pd.DataFrame, roles: Roles, labelled: bool) -> Roles:
     """Fill in the roles with the table's own names."""
     if table.columns.has_duplicates:
         find_column(table, table.columns[table.columns.duplicated()][0])
+    if roles.classes and is_unnamed(roles.label) and table.shape[1] == max(len(roles.channels), 1):
+        roles = replace(roles, label=None)  # without a header or labels, an input has moved into the label's place
     roles = _spelt_as_in(table, roles)
     others = [name for name in table.columns if name not in (roles.text, *roles.ids, *roles.time, *roles.channels)]
     named = [name for name in others if fold(name) in _LABEL_WORDS]
@@ -93,14 +99,18 @@ def _spelt_as_in(table: pd.DataFrame, roles: Roles) -> Roles:
 def _text(table: pd.DataFrame, roles: Roles, free: list[str], labelled: bool) -> Roles:
     text = roles.text
     if text is None:
-        texts = [name for name in free if not _holds_numbers(table[name])]
+        named = [name for name in free if fold(name) in _TEXT_WORDS and not _holds_numbers(table[name])]
+        texts = named or [name for name in free if not _holds_numbers(table[name])]
+        if not (named or roles.classes) and len(free) - len(texts) > 1:
+            # Among columns of numbers, words that repeat are the labels of series whose id is yet to be named.
+            texts = [name for name in texts if 2 * table[name].nunique() > len(table)]
         if not texts:
+            wide = " If each row is a series, keep only its label and its steps." if len(free) >= _FEWEST_STEPS else ""
             raise ValueError(
                 f"None of the columns {listing(list(table.columns))} holds texts, or tells one series from another. "
-                "Name the column with --text or --id."
+                f"Name the column with --text or --id.{wide}"
             )
-        named = [name for name in texts if fold(name) in _TEXT_WORDS]
-        sizes = {name: as_text(table[name]).drop_duplicates().str.len().sum() for name in named or texts}
+        sizes = {name: as_text(table[name]).drop_duplicates().str.len().sum() for name in texts}
         text = max(sizes, key=sizes.__getitem__)
     others = [name for name in free if name != text]
     repeating = [name for name in others if 2 * table[name].nunique() <= len(table)]
@@ -138,11 +148,13 @@ def _wide(table: pd.DataFrame, roles: Roles, free: list[str], labelled: bool) ->
 
 
 def _steps_along_rows(table: pd.DataFrame, free: list[str]) -> list[str]:
-    """The columns t1, t2 and so on, unless two of the others repeat their values, as a label and an id would."""
-    stems = pd.Series(free, dtype=str).str.extract(r"^(\D*)\d+$")[0]
-    steps = [name for name, stem in zip(free, stems, strict=True) if stem in stems.mode().tolist()[:1]]
+    """The columns t1, t2 and so on, in order, unless two others repeat their values, as a label and an id would."""
+    numbered = [match for name in free if (match := re.fullmatch(r"(\D*)(\d{1,18})", name))]
+    stems = Counter(match[1] for match in numbered)
+    stem = max(sorted(stems), key=stems.__getitem__, default=None)
+    steps = [match[0] for match in sorted(numbered, key=lambda match: int(match[2])) if match[1] == stem]
     spare = len(free) == table.shape[1]  # the label is still among them
-    repeating = sum(not table[name].is_unique for name in free if name not in steps)
+    repeating = sum(not table[name].is_unique for name in set(free) - set(steps))
     return steps if len(steps) >= _FEWEST_STEPS and repeating <= spare else []
 
 

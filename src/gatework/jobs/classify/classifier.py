@@ -1,5 +1,6 @@
 """The classifying job."""
 
+import hashlib
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -11,15 +12,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gatework.data.columns import Floats, Integers, count, fold, listing
+from gatework.data.columns import Floats, Integers, count, listing, quote
 from gatework.data.examples.model import Examples, Roles, gist, spelling
 from gatework.data.examples.reading import read_examples
 from gatework.data.ragged import Ragged
 from gatework.data.text import check_unit
 from gatework.jobs.base import Job
+from gatework.jobs.batches import hold_out, sized_batches
 from gatework.jobs.classify.encoding import SeriesEncoding, TextEncoding
 from gatework.jobs.classify.network import ClassifyNetwork
-from gatework.jobs.labelling import MAX_CLASSES, by_length, hold_out, plan_steps, soft_errors
+from gatework.jobs.labelling import MAX_CLASSES, note_lookalikes, plan_steps, soft_errors
 from gatework.jobs.session import Session
 from gatework.jobs.training import Rows, Schedule, shuffled_batches, train
 
@@ -53,15 +55,19 @@ class Classifier(Job[ClassifyNetwork]):
             check_unit(self.unit)
 
     def fit(self, data: Any, labels: Any = None) -> Self:
+        """Learn from labelled examples. Of 500 different ones or more, some are held out to choose the weights."""
         names = ("label", "text", "ids", "time", "channels", "missing", "decimal", "date_format")
         given = Roles(**{name: getattr(self, name) for name in names if getattr(self, name) is not None})
         examples = read_examples(data, labels, given, labelled=True)
         classes, targets = np.unique(np.array(examples.labels), return_inverse=True)
-        with self._fitting(examples.inputs, examples.labels) as session:
-            self._say(*examples.notes, *_check_classes(classes.tolist(), len(targets)))
-            kept, held = np.arange(len(targets)), np.arange(0)
-            if len(targets) >= _FEWEST_TO_VALIDATE:
-                kept, held = hold_out(targets, 0.1, self.seed)
+        self._say(*examples.notes, *note_lookalikes(classes.tolist(), "label"))
+        _check_classes(classes.tolist(), len(targets))
+        keys = examples.inputs if examples.are_texts else [hashlib.sha1(s.tobytes()).digest() for s in examples.inputs]
+        if len(set(keys)) == 1:
+            same = f"text is {quote(keys[0])}" if examples.are_texts else "series has the same values"
+            raise ValueError(f"Every {same}, so nothing tells the classes apart. Check which columns were read.")
+        with self._fitting(keys, examples.labels) as session:
+            kept, held = hold_out(keys, self.seed, one_in=10, fewest=_FEWEST_TO_VALIDATE, most=2_000, classes=targets)
             seen = [examples.inputs[row] for row in kept]
             encoding = TextEncoding.choose(seen, self.unit) if examples.are_texts else SeriesEncoding.choose(seen)
             self.facts = {
@@ -113,7 +119,9 @@ class Classifier(Job[ClassifyNetwork]):
 
     @property
     def classes_(self) -> NDArray[Any]:
-        self._require_trained()
+        """The labels that training had, sorted."""
+        if self._network is None:  # scikit-learn asks with hasattr
+            raise AttributeError("this Classifier has not been trained, so it has no classes_; call fit")
         return np.array(self.facts["roles"]["classes"])
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -165,7 +173,7 @@ class Classifier(Job[ClassifyNetwork]):
     @torch.no_grad()
     def _logits(self, inputs: Ragged, rows: Rows) -> Tensor:
         logits = torch.empty(len(rows), self.network.head.out_features)
-        for batch in by_length(inputs.lengths, rows):
+        for batch in sized_batches(np.arange(len(rows)), inputs.lengths[rows]):
             logits[batch] = self.network(*self._batch(inputs, rows[batch])).cpu()
         return logits
 
@@ -191,9 +199,8 @@ class Classifier(Job[ClassifyNetwork]):
 
         def loss(rows: Rows) -> tuple[Tensor, float]:
             logits = network(*self._batch(inputs, rows))
-            return torch.nn.functional.cross_entropy(logits, answers[rows].to(logits.device), reduction="sum"), len(
-                rows
-            )
+            summed = torch.nn.functional.cross_entropy(logits, answers[rows].to(logits.device), reduction="sum")
+            return summed, len(rows)
 
         def validate() -> float:
             return soft_errors(self._logits(inputs, held), answers[held]).mean().item()
@@ -210,8 +217,8 @@ class Classifier(Job[ClassifyNetwork]):
             session.say("There are too few examples to hold any out, so score the model on others with evaluate.")
 
 
-def _check_classes(classes: list[Any], examples: int) -> list[str]:
-    """Refuse labels that cannot be learnt, and give notes on doubtful ones."""
+def _check_classes(classes: list[Any], examples: int) -> None:
+    """Refuse labels that cannot be learnt."""
     if len(classes) < 2:
         raise ValueError(f"Every example has the label {listing(classes)}. Training needs two classes or more.")
     if len(classes) > MAX_CLASSES or len(classes) > max(20, 0.8 * examples):
@@ -219,6 +226,3 @@ def _check_classes(classes: list[Any], examples: int) -> list[str]:
             f"{count(examples, 'example')} have {len(classes):,} different labels, such as {listing(classes, 3)}. "
             f"Labels must repeat, and there may be {MAX_CLASSES:,} at most. Name their column with --label."
         )
-    names = pd.Series(classes)
-    alike = names[names.map(fold).duplicated(keep=False)].tolist()
-    return [f"The labels {listing(alike, 6)} differ only in case or spacing, and count as different."] if alike else []

@@ -47,7 +47,7 @@ class TextEncoding:
 
 
 def _tokens(text: str, unit: str) -> list[str]:
-    return split(text.lower() if unit == "word" else text, unit)
+    return split(text.lower().replace("’", "'") if unit == "word" else text, unit)
 
 
 def _better_unit(texts: Sequence[str]) -> str:
@@ -71,7 +71,8 @@ class SeriesEncoding:
     def choose(cls, series: Sequence[Floats]) -> Self:
         joined = np.concatenate([_with_changes(each) for each in series])
         known = np.ma.masked_invalid(joined)
-        centres, spreads = known.mean(axis=0).filled(0.0), known.std(axis=0).filled(0.0)
+        peaks = np.abs(known).max(axis=0)  # the squares of tiny values would be 0
+        centres, spreads = known.mean(axis=0).filled(0.0), ((known / peaks).std(axis=0) * peaks).filled(0.0)
         constant = spreads <= 1e-12 * np.abs(centres)  # but for rounding
         lengths = [len(each) for each in series]
         stride = max(math.ceil(np.median(lengths) / _USUAL_FRAMES), math.ceil(max(lengths) / _MOST_FRAMES))

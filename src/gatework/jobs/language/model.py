@@ -6,22 +6,23 @@ import os
 import re
 import warnings
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from gatework.data.columns import Integers, count, listing
+from gatework.data.columns import Floats, Integers, count, listing
 from gatework.data.ragged import Ragged
 from gatework.data.source import Source
-from gatework.data.text import check_unit, join, split
+from gatework.data.text import check_unit, compose, join, split
 from gatework.data.vocabulary import UNKNOWN, Vocabulary
 from gatework.jobs.base import Job, check_count, output_size
-from gatework.jobs.labelling import by_length, small_embedding
+from gatework.jobs.batches import sized_batches
+from gatework.jobs.labelling import small_embedding
 from gatework.jobs.language.runs import CHUNK, LANES, Lanes, Split
 from gatework.jobs.language.scoring import draw, score
 from gatework.jobs.session import Session
@@ -33,14 +34,15 @@ Text = str | os.PathLike[str]
 
 _FEWEST_TOKENS = 50
 _MOST_SYMBOLS = 10_000
+_FILE_NAME = re.compile(r"\S{1,1000}\.[A-Za-z]{2,6}")  # a mistyped one must not be scored as a text
 
 
 @dataclass(eq=False, kw_only=True)
 class LanguageModel(Job[Sequential]):
     """Learns which token comes next in a text, to score other texts or to write more. `unit` is "character" or "word".
 
-    Its data is a file's path, or the text itself. A string is a path if it names a file, or ends in .txt or .gz and
-    has no white space.
+    Its data is a file's path, or the text itself. A string is a path if it names a file, or has no white space
+    and ends in a suffix such as .txt.
     """
 
     name: ClassVar[str] = "language"
@@ -52,8 +54,9 @@ class LanguageModel(Job[Sequential]):
         check_unit(self.unit)
 
     def fit(self, data: Text) -> Self:
+        """Learn from one text. From 2,000 tokens up, stretches of it are held out to choose the weights."""
         text = _read(data)
-        pieces = split(text, self.unit)
+        pieces = self._pieces(text)
         if len(pieces) < _FEWEST_TOKENS:
             raise ValueError(f"The text has {count(len(pieces), self.unit)}; training needs {_FEWEST_TOKENS} at least.")
         # Words that come once stand in for those that a later text will bring.
@@ -75,13 +78,16 @@ class LanguageModel(Job[Sequential]):
 
         The columns are `text`, `tokens`, their mean `loss` in nats, the likeliest `next` token and its `probability`.
         """
-        lines = _read(data).removesuffix("\n").split("\n") if isinstance(data, str | os.PathLike) else list(data)
+        if isinstance(data, str | os.PathLike):
+            data = _read(data).removesuffix("\n").split("\n")
+        # Iterating over a DataFrame would give its columns' names.
+        lines = list(data) if isinstance(data, Iterable) and not isinstance(data, pd.DataFrame) else []
         if not lines or not all(isinstance(line, str) for line in lines):
             raise ValueError("predict takes a path, a text, or a list of one or more texts.")
         vocabulary = self._vocabulary
         encoded = Ragged([self._encode(line, vocabulary) for line in lines])
         losses, likeliest, chances = np.zeros(len(lines)), np.zeros(len(lines), np.int64), np.zeros(len(lines))
-        for rows in by_length(encoded.lengths, np.arange(len(lines))):
+        for rows in sized_batches(np.arange(len(lines)), encoded.lengths):
             for part in np.array_split(rows, math.ceil(len(rows) / 256)):
                 losses[part], after = score(self.network, *encoded.padded(part))
                 best = after[:, 1:].max(1)
@@ -103,7 +109,7 @@ class LanguageModel(Job[Sequential]):
         loss = float(score(self.network, tokens[None], np.array([len(tokens)]))[0][0]) / len(answers)
         return {
             "loss": loss,
-            "baseline_loss": float(-self._log_frequencies()[answers].mean()),
+            "baseline_loss": float(-_log_frequencies(self.facts["counts"])[answers].mean()),
             "perplexity": math.exp(min(loss, 700)),
             "unknown_rate": float(np.mean(answers == UNKNOWN)),
             "tokens": len(answers),
@@ -153,11 +159,11 @@ class LanguageModel(Job[Sequential]):
 
     def _encode(self, text: str, vocabulary: Vocabulary | None = None) -> Integers:
         """A text starts as a line does, so a line end goes in front."""
-        return (vocabulary or self._vocabulary).encode(split(f"\n{text}", self.unit))
+        return (vocabulary or self._vocabulary).encode(self._pieces(f"\n{text}"))
 
-    def _log_frequencies(self) -> Any:
-        counts = np.array(self.facts["counts"], np.float64) + 1
-        return np.log(counts / counts.sum())
+    def _pieces(self, text: str) -> Sequence[str]:
+        """A list of characters would take up to 80 bytes for each."""
+        return compose(text) if self.unit == "character" else split(text, self.unit)
 
     def _build(self) -> Sequential:
         symbols, tokens, by_word = 1 + len(self.facts["symbols"]), sum(self.facts["counts"]), self.unit == "word"
@@ -177,8 +183,9 @@ class LanguageModel(Job[Sequential]):
 
     def _train(self, session: Session, text: Split) -> None:
         lanes = Lanes(self._start(session))
+        frequencies = _log_frequencies(np.bincount(text.training, minlength=len(self.facts["counts"])))
         with torch.no_grad():
-            self.network.get_parameter("head.bias").copy_(torch.from_numpy(self._log_frequencies()))
+            self.network.get_parameter("head.bias").copy_(torch.from_numpy(frequencies))
 
         def loss(offsets: Rows) -> tuple[Tensor, float]:
             tokens = torch.from_numpy(text.cut(offsets)).to(session.device)
@@ -196,16 +203,22 @@ class LanguageModel(Job[Sequential]):
         if outcome.best_score is None:
             session.say("The text is too short to hold any out, so score the model on another with evaluate.")
         else:
-            trivial = -self._log_frequencies()[text.held].mean()
+            trivial = -frequencies[text.held].mean()
             session.say(
                 f"The held-out loss is {outcome.best_score:.3f} nats a {self.unit}; frequencies get {trivial:.3f}."
             )
 
 
+def _log_frequencies(counts: Sequence[int] | Integers) -> Floats:
+    smoothed = np.array(counts, np.float64) + 1
+    logs: Floats = np.log(smoothed / smoothed.sum())
+    return logs
+
+
 def _read(data: Text) -> str:
     if not isinstance(data, str | os.PathLike):
         raise ValueError(f"Give the text as one string, or its file's path, not a {type(data).__name__}.")
-    is_path = not isinstance(data, str) or re.fullmatch(r"\S+\.(txt|gz)", data) or os.path.isfile(data)  # noqa: PTH113
+    is_path = not isinstance(data, str) or _FILE_NAME.fullmatch(data) or os.path.isfile(data)  # noqa: PTH113
     text = Source.of(data).text() if is_path else str(data).replace("\r\n", "\n")
     if len(text) > MAX_CHARACTERS:
         raise ValueError(

@@ -12,6 +12,7 @@ from gatework.jobs.language.runs import advance
 
 _MOST_LOGITS = 1 << 22  # computed at once
 _MOST_TOKENS = 1 << 14
+_OVERFLOW = "The network overflows on so long a text. Train a cell with bounded states."
 
 
 def score(network: nn.Sequential, tokens: Integers, lengths: Integers) -> tuple[Floats, Tensor]:
@@ -24,6 +25,8 @@ def score(network: nn.Sequential, tokens: Integers, lengths: Integers) -> tuple[
         losses -= np.where(left > 0, chosen, 0).sum(axis=1)
         rows, steps = np.nonzero(left == 0)
         after[rows] = logs[rows, steps]
+    if np.isnan(losses).any() or after.isnan().any():
+        raise ValueError(_OVERFLOW)
     return losses, after
 
 
@@ -36,7 +39,7 @@ def draw(
         for _, logs, reached in _chunks(network, tokens, state):
             state, scores = reached, logs[0, -1, 1:].double().numpy()  # the unknown token cannot be written
         if not np.isfinite(scores.max()):
-            raise ValueError("The network overflows on so long a text. Train a cell with bounded states.")
+            raise ValueError(_OVERFLOW)
         allowed = np.arange(len(scores)) if top_k is None else np.argsort(-scores, kind="stable")[:top_k]
         # The largest of the scores plus Gumbel noise is a draw from their softmax.
         token = 1 + int(allowed[(scores[allowed] + temperature * rng.gumbel(size=len(allowed))).argmax()])

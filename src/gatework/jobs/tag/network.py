@@ -1,6 +1,5 @@
 """The tagging network: a word's own vector and one read from its characters, then a bidirectional layer."""
 
-import unicodedata
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gatework.data.ragged import Ragged
+from gatework.data.text import compose
 from gatework.data.vocabulary import UNKNOWN, Vocabulary, commonest
 from gatework.jobs.base import output_size
 from gatework.jobs.labelling import small_embedding
@@ -36,7 +36,7 @@ class Corpus:
     def __init__(self, sentences: Sequence[Sequence[str]], words: Sequence[str], characters: Sequence[str]) -> None:
         different, alphabet = Vocabulary(commonest(sentences), reserved=0), Vocabulary(characters)
         self.tokens = Ragged([different.encode(sentence) for sentence in sentences])
-        spelt = [normal(token) for token in different.symbols] or [""]
+        spelt = [compose(token) for token in different.symbols] or [""]
         self.words = Vocabulary(words).encode(token.lower() for token in spelt)
         occurrences = np.bincount(self.words[self.tokens.values], minlength=1 + len(words))
         self.counts = occurrences[self.words]
@@ -55,10 +55,6 @@ class Corpus:
             word_lengths,
         )
         return Batch(*(torch.from_numpy(array).to(device) for array in arrays))
-
-
-def normal(token: str) -> str:
-    return unicodedata.normalize("NFC", token)
 
 
 class TagNetwork(nn.Module):

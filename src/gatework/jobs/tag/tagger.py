@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -13,16 +13,18 @@ from torch import Tensor
 from gatework.data.columns import count, listing
 from gatework.data.ragged import Ragged
 from gatework.data.tagged import Tagged, to_tagged
+from gatework.data.text import compose
 from gatework.data.vocabulary import UNKNOWN, Vocabulary, commonest
 from gatework.jobs.base import Job
-from gatework.jobs.labelling import MAX_CLASSES, by_length, hold_out, plan_steps, soft_errors
+from gatework.jobs.batches import hold_out, sized_batches
+from gatework.jobs.labelling import MAX_CLASSES, note_lookalikes, plan_steps, soft_errors
 from gatework.jobs.session import Session
-from gatework.jobs.tag.network import Corpus, TagNetwork, normal
+from gatework.jobs.tag.network import Corpus, TagNetwork
 from gatework.jobs.tag.spans import marks_spans, span_f1
 from gatework.jobs.training import Rows, Schedule, shuffled_batches, train
 
 _FEWEST_TO_VALIDATE = 400  # sentences
-_LONGEST_IN_TRAINING = 200  # tokens
+_LONGEST_IN_TRAINING, _LONGEST_IN_PREDICTION = 200, 10_000  # tokens
 _MOST_WORDS, _MOST_CHARACTERS = 30_000, 5_000
 _BATCH_SIZE = 24
 _NO_TAG = -1
@@ -41,28 +43,25 @@ class Tagger(Job[TagNetwork]):
     column: str | int | None = None
 
     def fit(self, data: Any, tags: Any = None) -> Self:
+        """Learn from tagged sentences. Of 400 different ones or more, some are held out to choose the weights."""
         tagged = to_tagged(data, tags, self.column)
         names = commonest(filter(None, sentence) for sentence in tagged.tags)
         if not 2 <= len(names) <= MAX_CLASSES:
             found = f"{count(len(names), 'different tag')}{': ' if names else ''}{listing(names, 3)}"
-            raise ValueError(f"Training needs 2 to {MAX_CLASSES:,} tags, and there are {found}. Name their --column.")
+            raise ValueError(
+                f"Training needs 2 to {MAX_CLASSES:,} tags, and the data has {found}. Name their --column."
+            )
         # A file without sentence ends is one long sentence, which would be one example and take one core.
-        pieces = [
-            (sentence[start : start + _LONGEST_IN_TRAINING], its_tags[start : start + _LONGEST_IN_TRAINING])
-            for sentence, its_tags in zip(tagged.sentences, tagged.tags, strict=True)
-            for start in range(0, len(sentence), _LONGEST_IN_TRAINING)
-        ]
+        pieces = zip(*(_pieces(part, _LONGEST_IN_TRAINING) for part in (tagged.sentences, tagged.tags)), strict=True)
         sentences, answers = zip(*(piece for piece in pieces if any(piece[1])), strict=True)
         with self._fitting(sentences, answers) as session:
             tokens, untagged = sum(map(len, tagged.tags)), sum(each.count("") for each in tagged.tags)
-            self._say(*tagged.notes)
+            self._say(*tagged.notes, *note_lookalikes(names, "tag"))
             found = f"{count(len(tagged.sentences), 'sentence')} of {count(tokens, 'token')}"
             found += f", {untagged:,} of them untagged" if untagged else ""
             session.say(f"Found {found}, and {len(names):,} tags: {listing(names, 8)}.")
-            kept, held = np.arange(len(sentences)), np.arange(0)
-            if len(sentences) >= _FEWEST_TO_VALIDATE:
-                kept, held = hold_out(np.zeros(len(sentences), np.int64), 0.05, self.seed)
-            seen = [normal(token) for row in kept for token in sentences[row]]
+            kept, held = hold_out(map(tuple, sentences), self.seed, one_in=20, fewest=_FEWEST_TO_VALIDATE, most=2_000)
+            seen = [compose(token) for row in kept for token in sentences[row]]
             self.facts = {
                 "tags": names,
                 "words": commonest([map(str.lower, seen)], most=_MOST_WORDS),
@@ -119,19 +118,20 @@ class Tagger(Job[TagNetwork]):
         return Corpus(sentences, self.facts["words"], self.facts["characters"])
 
     def _predict(self, tagged: Tagged) -> list[list[str]]:
-        names, rows = self.facts["tags"], np.arange(len(tagged.sentences))
+        names, pieces = self.facts["tags"], _pieces(tagged.sentences, _LONGEST_IN_PREDICTION)
         best: dict[int, list[int]] = {}
-        for batch, logits in self._logits(self._corpus(tagged.sentences), rows):
+        for batch, logits in self._logits(self._corpus(pieces), np.arange(len(pieces))):
             if not logits.isfinite().all():
                 raise ValueError("The network overflows on these sentences. Train a cell with bounded states.")
             best.update(zip(batch, logits.argmax(2).tolist(), strict=True))
-        return [[names[number] for number in best[row][: len(tagged.sentences[row])]] for row in rows.tolist()]
+        tags = (names[number] for row, piece in enumerate(pieces) for number in best[row][: len(piece)])
+        return [list(islice(tags, len(sentence))) for sentence in tagged.sentences]
 
     def _logits(self, corpus: Corpus, rows: Rows) -> Iterator[tuple[Rows, Tensor]]:
-        for batch in by_length(corpus.tokens.lengths, rows):
+        for batch in sized_batches(rows, corpus.tokens.lengths):
             with torch.no_grad():
-                logits = self.network(corpus.batch(rows[batch], self.network.head.weight.device))
-            yield rows[batch], logits.cpu()
+                logits = self.network(corpus.batch(batch, self.network.head.weight.device))
+            yield batch, logits.cpu()
 
     def _errors(self, corpus: Corpus, targets: Ragged, rows: Rows) -> tuple[float, float]:
         """The share of wrong tags, and the mean soft error."""
@@ -170,3 +170,7 @@ class Tagger(Job[TagNetwork]):
         else:
             right = 1 - self._errors(corpus, targets, held)[0]
             session.say(f"In {len(held):,} held-out sentences, {right:.1%} of the tags are right.")
+
+
+def _pieces(sentences: list[list[str]], longest: int) -> list[list[str]]:
+    return [each[start : start + longest] for each in sentences for start in range(0, len(each) or 1, longest)]

@@ -1,16 +1,14 @@
 """The transcription job."""
 
-import contextlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from gatework import cells
@@ -19,12 +17,13 @@ from gatework.data.columns import count, quote
 from gatework.data.listings import Listing, read_listing
 from gatework.data.ragged import Ragged
 from gatework.data.vocabulary import Vocabulary, commonest
-from gatework.graph.trace import Cell, SavedCell, trace
-from gatework.jobs.base import Job
+from gatework.graph.trace import Cell, SavedCell
+from gatework.jobs.base import Job, is_for_grids
+from gatework.jobs.batches import hold_out, sized_batches
 from gatework.jobs.training import Rows, Schedule, train
 from gatework.jobs.transcribe.distortion import distort
 from gatework.jobs.transcribe.network import STRIDES, GridReader, LineReader, Reader
-from gatework.jobs.transduction import error_rates, hold_out, sized_batches
+from gatework.jobs.transduction import error_rates
 from gatework.nn import ctc_beam_search, ctc_loss
 
 _BLANK = 0  # the number that a vocabulary reserves
@@ -33,15 +32,6 @@ _PASSES = 50
 _FEWEST_STEPS = 1200
 _MOST_STEPS_READ = 20_000_000  # of pictures, over a whole run, which keeps it to minutes on a CPU
 _FILES_AT_ONCE = 256
-_STEPS_AT_ONCE = 16_384
-
-
-class Alignment(NamedTuple):
-    name: str
-    picture: NDArray[np.float32]  # [steps, bands]: low to high frequencies, or the top to the bottom of an image
-    classes: list[str]  # "" for the blank, and then the characters
-    probabilities: NDArray[np.float32]  # [frames, classes]; the frames cover the steps evenly
-    text: str
 
 
 @dataclass(eq=False, kw_only=True)
@@ -60,7 +50,8 @@ class Transcriber(Job[Reader]):
         with self._fitting(listing.names, listing.texts, [file.stat().st_size for file in listing.files]) as session:
             pictures, needed, usable = self._learn_facts(listing)
             labels = Ragged([self._vocabulary.encode(text) for text in listing.texts])
-            training, held_out = (usable[rows] for rows in hold_out([listing.files[row] for row in usable], self.seed))
+            parts = hold_out((listing.files[row] for row in usable), self.seed, one_in=20, fewest=1_000, most=1_000)
+            training, held_out = (usable[rows] for rows in parts)
             session.say(
                 f"Read {count(len(usable), self._noun)} and held out {len(held_out):,}. "
                 f"Their texts use {count(len(self._vocabulary.symbols), 'character')}."
@@ -88,7 +79,7 @@ class Transcriber(Job[Reader]):
             held_out = held_out[-(-pictures.lengths[held_out] // self.facts["stride"]) >= needed[held_out]]
 
             def validate() -> float:
-                parts = [loss(rows) for rows in sized_batches(held_out, pictures.lengths, _STEPS_AT_ONCE)]
+                parts = [loss(rows) for rows in sized_batches(held_out, pictures.lengths)]
                 return sum(float(summed) for summed, _ in parts) / sum(terms for _, terms in parts)
 
             train(
@@ -136,18 +127,9 @@ class Transcriber(Job[Reader]):
         return LineReader(self._recurrent, bands, stride, self.hidden_size or 96, classes)
 
     def _grid_cell(self) -> Cell | SavedCell:
-        if self.cell == "mdlstm":
-            return cells.mdlstm.with_options(stable=True)  # Graves's own overflows along a wide line
         cell: Cell | SavedCell = getattr(cells, self.cell) if isinstance(self.cell, str) else self.cell
-        return cell
-
-    def _is_grid(self) -> bool:
-        """Whether the cell takes each state twice and returns it once."""
-        for axes in (None, 2):
-            with contextlib.suppress(ValueError):  # a fault of any other kind is met again on building
-                trace(self._grid_cell(), 32, self.hidden_size or 32, axes)
-                return axes == 2
-        return False
+        # Graves's own form overflows along a wide line.
+        return cells.mdlstm.with_options(stable=True) if cell is cells.mdlstm else cell
 
     def _read(self, data: Any, texts: Any = None, *, labelled: bool) -> Listing:
         listing = read_listing(data, texts, labelled=labelled)
@@ -165,7 +147,7 @@ class Transcriber(Job[Reader]):
         self.facts = {
             "medium": medium,
             "top_hertz": min(map(audio.highest_frequency, listing.files)) if medium == "audio" else None,
-            "is_grid": self._is_grid(),
+            "is_grid": is_for_grids(self._grid_cell(), self.hidden_size or 32),
             "characters": sorted(commonest(listing.texts)),
             "commonest": Counter(listing.texts).most_common(1)[0][0],
         }
@@ -184,33 +166,20 @@ class Transcriber(Job[Reader]):
         return pictures, needed, np.setdiff1d(np.arange(len(needed)), crowded)
 
     def _transcribe(self, listing: Listing) -> list[str]:
-        found = {row: alignment.text for row, alignment in self._run(listing)}
-        return [found[row] for row in range(len(found))]
-
-    def _align(self, data: Any, most: int | None = None) -> list[Alignment]:
-        """The first `most` files of `data`, each with its text and every frame's probabilities."""
-        listing = self._read(data, labelled=False)
-        found = dict(self._run(listing._replace(files=listing.files[:most])))
-        return [found[row] for row in range(len(found))]
-
-    def _run(self, listing: Listing) -> Iterator[tuple[int, Alignment]]:
-        """Each file's row and what was made of it, in no order."""
         network, vocabulary = self.network, self._vocabulary
         if listing.medium not in (None, self.facts["medium"]):
             raise ValueError(f"this model reads {self._noun}s, and {quote(listing.names[0])} is not one")
-        device, classes = next(network.parameters()).device, ["", *vocabulary.symbols]
+        device, texts = next(network.parameters()).device, [""] * len(listing.files)
         for start in range(0, len(listing.files), _FILES_AT_ONCE):
             pictures = self._pictures(listing.files[start : start + _FILES_AT_ONCE])
-            for rows in sized_batches(np.arange(len(pictures)), pictures.lengths, _STEPS_AT_ONCE):
+            for rows in sized_batches(np.arange(len(pictures)), pictures.lengths):
                 x, lengths = _batch(pictures, rows)
                 with torch.no_grad():
                     logits, frames = network(x.to(device), lengths)
                 found = ctc_beam_search(logits, frames, blank=_BLANK, batch_first=True)
-                probabilities = logits.softmax(-1).cpu().numpy()
-                for at, row in enumerate((start + rows).tolist()):
-                    text = " ".join("".join(vocabulary.decode(found[at][0].tokens)).split())
-                    picture = x[at, : lengths[at]].numpy()
-                    yield row, Alignment(listing.names[row], picture, classes, probabilities[at, : frames[at]], text)
+                for row, (best, *_) in zip(start + rows, found, strict=True):
+                    texts[row] = " ".join("".join(vocabulary.decode(best.tokens)).split())
+        return texts
 
 
 def _batch(pictures: Ragged, rows: Rows) -> tuple[Tensor, Tensor]:

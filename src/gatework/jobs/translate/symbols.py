@@ -1,6 +1,5 @@
 """One side of the pairs: how its texts are cut into symbols, and which symbols the model knows."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import chain
@@ -8,6 +7,7 @@ from typing import Any
 
 from gatework.data.columns import count
 from gatework.data.ragged import Ragged
+from gatework.data.text import compose
 from gatework.data.vocabulary import UNKNOWN, Vocabulary, commonest
 
 UNITS = ("character", "token")
@@ -17,7 +17,7 @@ _MOST_IN_AN_ALPHABET = 500
 
 
 def cut(text: str, unit: str) -> list[str]:
-    text = unicodedata.normalize("NFC", text)
+    text = compose(text)
     return list(text) if unit == "character" else text.split()
 
 

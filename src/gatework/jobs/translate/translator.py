@@ -4,19 +4,19 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from gatework.data.columns import count, listing, quote
 from gatework.data.pairs import Pairs, keep, read_pairs
 from gatework.data.ragged import Ragged
 from gatework.jobs.base import Job, check_count
+from gatework.jobs.batches import hold_out, sized_batches
 from gatework.jobs.training import Rows, Schedule, train
-from gatework.jobs.transduction import error_rates, hold_out, sized_batches
+from gatework.jobs.transduction import error_rates
 from gatework.jobs.translate.plan import plan_training
 from gatework.jobs.translate.symbols import UNITS, Symbols, choose_unit, cut, learn_symbols
 from gatework.nn import Seq2Seq
@@ -28,12 +28,6 @@ MAX_BEAM_SIZE = 100
 _EMBEDDING_SIZE = 64
 _LENGTH_PENALTY = 0.5  # 0 cuts long translations short, and 1 lets short ones repeat themselves
 _SYMBOLS_DECODED_AT_ONCE = 8192  # over all beams
-
-
-class Alignment(NamedTuple):
-    source: list[str]
-    output: list[str]
-    weights: NDArray[np.float32]  # [output + 1, source]: the attention for each symbol written, and then for the end
 
 
 @dataclass(eq=False, kw_only=True)
@@ -66,7 +60,7 @@ class Translator(Job[Seq2Seq]):
         """Learn from pairs. Given a thousand sources or more, some are held out to choose the weights to keep."""
         with self._fitting(pairs := self._read(data, targets, paired=True)) as session:
             pairs, sources, answers = self._learn_symbols(pairs)
-            training, held_out = hold_out(pairs.sources, self.seed)
+            training, held_out = hold_out(pairs.sources, self.seed, one_in=20, fewest=1_000, most=1_000)
             lengths = np.maximum(sources.lengths, answers.lengths + 1)
             plan = plan_training(lengths[training], len(self._symbols("target").vocabulary), self.steps)
             self.facts |= {"hidden_size": self.hidden_size or plan.hidden_size, "dropout": plan.dropout}
@@ -173,16 +167,6 @@ class Translator(Job[Seq2Seq]):
         symbols = self._symbols("target")
         found = {row: symbols.join(symbols.decode(best.tokens)) for row, best in self._search(pairs)}
         return [found[row] for row in range(len(found))]
-
-    def _align(self, data: Any, most: int | None = None) -> list[Alignment]:
-        """The first `most` sources of `data`, each with its translation and where the decoder looked for it."""
-        pairs, sources, targets = self._read(data, paired=False), self._symbols("source"), self._symbols("target")
-        found = dict(self._search(pairs._replace(sources=pairs.sources[:most])))
-        return [
-            Alignment(sources.cut(pairs.sources[row]), targets.decode(best.tokens), best.weights.cpu().numpy())
-            for row, best in sorted(found.items())
-            if best.weights is not None
-        ]
 
     def _search(self, pairs: Pairs) -> Iterator[tuple[int, Hypothesis]]:
         """Each source's row and its best translation, in no order."""
