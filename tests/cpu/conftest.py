@@ -1,6 +1,7 @@
 import pytest
 
 from gatework.cpu import passes, target
+from gatework.cpu.plan import Division
 from gatework.nn.scan import compiled
 
 
@@ -14,6 +15,22 @@ def fresh_kernels():
 
     forget()
     yield forget
+    forget()
+
+
+@pytest.fixture
+def divide(monkeypatch):
+    """Call it with a `Division`'s fields, and all work is divided that way until the test ends."""
+
+    def forget():
+        passes.plan_for.cache_clear()
+        compiled._prepared.clear()
+
+    def choose(*fields, **named):
+        monkeypatch.setattr(passes, "_division", lambda *_: Division(*fields, **named))
+        forget()
+
+    yield choose
     forget()
 
 

@@ -1,8 +1,13 @@
+import errno
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import pytest
 import torch
 
 import gatework as gw
-from gatework.cpu import machine_code
+from gatework.cpu import cache, machine_code
 
 
 @pytest.fixture
@@ -45,3 +50,35 @@ def test_a_cache_that_cannot_be_written_costs_only_a_compilation(compiles, tmp_p
     (tmp_path / "cache").write_text("a file, where a folder should be")
     run()
     assert len(compiles) == 1
+
+
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS, errno.EACCES], ids=errno.errorcode.get)
+def test_a_write_that_fails_halfway_leaves_nothing_behind(compiles, monkeypatch, tmp_path, number):
+    def write_bytes(path, data, real=Path.write_bytes):
+        real(path, data[: len(data) // 2])
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(Path, "write_bytes", write_bytes)
+    run()
+    assert (len(compiles), list((tmp_path / "cache").iterdir())) == (1, [])
+
+
+@pytest.mark.usefixtures("compiles")
+def test_a_whole_kernel_under_another_kernels_name_is_not_taken():
+    cache.write("one", b"first")
+    cache.write("other", b"second")
+    cache._path("one").replace(cache._path("other"))
+    assert cache.read("other") is None
+
+
+@pytest.mark.usefixtures("compiles")
+def test_while_several_write_one_kernel_each_reads_a_whole_one(tmp_path):
+    versions = [bytes([number]) * 100_000 for number in range(4)]
+
+    def contend(code):
+        cache.write("key", code)
+        return cache.read("key")
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(contend, versions * 10)) <= set(versions)
+    assert len(list((tmp_path / "cache").iterdir())) == 1

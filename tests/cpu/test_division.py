@@ -6,8 +6,6 @@ from layers import assert_same, outcome, random_states
 
 import gatework as gw
 from gatework.cpu import passes, threads
-from gatework.cpu.plan import Division
-from gatework.nn.scan import compiled
 
 
 def check(layer, steps, batch):
@@ -30,7 +28,7 @@ def test_every_vector_width_and_every_height_of_tile():
 
 
 @pytest.mark.parametrize("pool", ["openmp", "own"])
-def test_every_way_to_divide_among_threads(monkeypatch, pool):
+def test_every_way_to_divide_among_threads(monkeypatch, divide, pool):
     torch.manual_seed(0)
     if pool == "own":
         monkeypatch.setattr(threads, "_openmp", None)
@@ -40,14 +38,10 @@ def test_every_way_to_divide_among_threads(monkeypatch, pool):
     ]
     # threads, teams for each direction, members of a team, groups of rows
     for division in [(2, 2, 1, 2), (2, 1, 2, 1), (3, 1, 3, 2), (4, 2, 2, 5), (4, 1, 2, 1), (5, 5, 1, 7), (1, 1, 1, 3)]:
-        monkeypatch.setattr(passes, "_division", lambda *_, division=division: Division(*division))
+        divide(*division)
         for layer in layers[:1] if division == (4, 1, 2, 1) else layers:
             for steps, batch in ((30, 11), (1, 7)):
-                passes.plan_for.cache_clear()
-                compiled._prepared.clear()
                 check(layer, steps, batch)
-    passes.plan_for.cache_clear()
-    compiled._prepared.clear()
 
 
 def test_many_threads_share_large_work_and_leave_small_work_alone():

@@ -98,7 +98,8 @@ def test_each_image_gives_what_it_would_alone_though_the_padding_is_nan(sizes, b
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
 @pytest.mark.parametrize(("batch", "multidirectional"), [(1, False), (3, True), (131, False)])
-def test_the_division_among_threads_changes_nothing(batch, multidirectional, threads):
+def test_the_division_among_threads_changes_nothing(monkeypatch, batch, multidirectional, threads):
+    monkeypatch.setattr("gatework.cpu.threads.cores", 64)
     layer = gw.nn.MDLSTM(INPUTS, 150, multidirectional=multidirectional, dtype=torch.float64)
     images = torch.randn(batch, INPUTS, *((3, 2) if batch > 3 else (6, 7)), dtype=torch.float64, requires_grad=True)
     with gw.backend("reference"):

@@ -5,6 +5,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from gatework.cpu import target
+from gatework.cpu import threads as system
 from gatework.cpu.kernel import Kernel
 from gatework.cpu.layout import Layout
 from gatework.cpu.plan import Costs, Division, Plan, divide, plan
@@ -24,10 +25,13 @@ class Pass:
         self.target = target.host()
         self.layout = Layout(source, self.target, itemsize)
         self.costs = Costs(self.layout)
+        self._kernel: Kernel | None = None
 
-    @cached_property
+    @property
     def kernel(self) -> Kernel:
-        return Kernel(self.layout, self.target)
+        # Python 3.11's cached_property holds one lock for all passes, which a fork would leave held for ever.
+        self._kernel = self._kernel or Kernel(self.layout, self.target)
+        return self._kernel
 
 
 class Passes:
@@ -60,5 +64,6 @@ def _division(passes: Passes, steps: int, batch: int, directions: int, threads: 
 def plan_for(
     passes: Passes, which: Pass, steps: int, batch: int, directions: int, threads: int, lags: tuple[int, ...]
 ) -> Plan:
+    threads = min(threads, system.cores)  # a thread without a core keeps its whole team spinning at each barrier
     division = _division(passes, 1 << max(steps.bit_length() - 1, 0), batch, directions, threads)
     return plan(which.layout, which.costs, division, steps, batch, directions, lags)

@@ -23,19 +23,23 @@ class _OpenMP(NamedTuple):
 
 
 _openmp: _OpenMP | None = None
-_pool = ThreadPoolExecutor(1024, "gatework")  # it starts threads only as they are needed
+_pool: list[ThreadPoolExecutor] = []  # of one thread each, so that no thread's work can queue behind another's
 _pool_lock = threading.Lock()
 _forked = False
+
+# A forward pass and its backward pass must be planned for the same number, so this does not follow later changes.
+cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def borrow_openmp(library: str) -> None:
     """Use the GNU OpenMP that `library` has loaded, if it has. Its threads are awake already, and would compete."""
-    global _openmp
+    global _openmp, cores
     with suppress(OSError, AttributeError):
         loaded = ctypes.CDLL(library)
         parallel = loaded.GOMP_parallel
         parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
         queries = (loaded.omp_get_thread_num, loaded.omp_get_num_threads)
+        cores = loaded.omp_get_num_procs()  # under OMP_PROC_BIND, this thread's own affinity is one core
         if not _forked:
             _openmp = _OpenMP(
                 parallel, array("q", [ctypes.cast(query, ctypes.c_void_p).value or 0 for query in queries])
@@ -45,7 +49,7 @@ def borrow_openmp(library: str) -> None:
 def _after_fork() -> None:
     """Neither OpenMP's threads nor the pool's exist in the child, and OpenMP would wait for its own for ever."""
     global _openmp, _pool, _pool_lock, _forked
-    _openmp, _pool, _pool_lock, _forked = None, ThreadPoolExecutor(1024, "gatework"), threading.Lock(), True
+    _openmp, _pool, _pool_lock, _forked = None, [], threading.Lock(), True
 
 
 if hasattr(os, "register_at_fork"):
@@ -73,8 +77,13 @@ def _launch_on_pool(run: Callable[[int, int, int], None], address: int, threads:
         start.wait()
         run(address, thread, threads)
 
+    _pool.extend(ThreadPoolExecutor(1, "gatework") for _ in range(len(_pool), threads))
     try:
-        helpers = [_pool.submit(work, thread) for thread in range(threads)]
+        helpers = [_pool[thread].submit(work, thread) for thread in range(threads)]
+    except RuntimeError:  # the system has no more threads to give, or the main thread has ended
+        start.abort()
+        run(address, 0, 1)
+        return
     except BaseException:
         start.abort()
         raise
@@ -83,7 +92,7 @@ def _launch_on_pool(run: Callable[[int, int, int], None], address: int, threads:
         while not helper.done():
             try:
                 helper.result()
-            except KeyboardInterrupt as error:
+            except BaseException as error:  # from Ctrl-C, or from any signal's handler
                 interruption = error
     if interruption:
         raise interruption
