@@ -1,5 +1,6 @@
 """What a cell may say, and what its author is told when it may not."""
 
+import functools
 import inspect
 import math
 import subprocess
@@ -101,6 +102,19 @@ def test_an_error_points_at_the_line_and_says_what_to_write(function, advice):
 def test_a_cell_that_does_not_fit_together_is_refused(function, message):
     with pytest.raises(ValueError, match=message):
         trace(gw.cell(function), 3, 4)
+
+
+def test_a_cell_past_the_limits_is_refused_before_any_weight_is_made():
+    def chain(step, count):
+        return gw.cell(lambda p, x, h: functools.reduce(lambda v, index: step(p, v, index), range(count), h))
+
+    for message, cell, hidden_size in (
+        ("2,000 operations, and this one has 3,002", chain(lambda p, v, _: gw.tanh(v), 3000), 4),
+        ("more parameters than that", chain(lambda p, v, index: p.linear(f"w{index}", v), 10**9), 4),
+        ("width must be from 1 to 1,048,576", gw.cells.lstm, 2**20 + 1),
+    ):
+        with pytest.raises(ValueError, match=message):
+            gw.nn.Recurrent(cell, 3, hidden_size)
 
 
 def test_options_are_keyword_only_and_are_checked():

@@ -93,6 +93,16 @@ def test_loss_names_what_is_wrong(targets, lengths, sizes, message):
         gw.nn.ctc_loss(torch.zeros(4, 3, 3), targets, lengths, sizes)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_class_may_be_masked_with_minus_infinity_unless_a_target_needs_it(dtype):
+    logits = ragged_logits([6, 4], 3).to(dtype).requires_grad_()
+    masked = torch.nn.functional.pad(logits, (0, 1), value=-math.inf)
+    found, expected = (gw.nn.ctc_loss(each, [[1, 2], [2, 2]], [6, 4], [2, 2]) for each in (masked, logits))
+    torch.testing.assert_close(*([loss, *torch.autograd.grad(loss, logits)] for loss in (found, expected)))
+    with pytest.raises(ValueError, match=r"every path to the targets of sample 1\."):
+        gw.nn.ctc_loss(masked, [[1, 2], [2, 3]], [6, 4], [2, 2])
+
+
 def test_greedy_merges_repeats_and_then_drops_blanks():
     paths = torch.tensor([[1, 1, 0, 1, 2, 2], [0, 2, 0, 0, 1, 1], [1, 1, 1, 1, 1, 1]])
     logits = torch.nn.functional.one_hot(paths).float()

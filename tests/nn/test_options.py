@@ -1,7 +1,9 @@
 """Lengths, resets, masks, initial biases, recording and recomputation."""
 
 import math
+from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 from layers import assert_same, flat, outcome, random_states, with_gradients
@@ -76,6 +78,55 @@ def test_two_episodes_joined_by_a_reset_equal_two_runs():
     finals = [torch.where(is_forward, b, a) for a, b in zip(ends_first, ends_second, strict=True)]
     expected = with_gradients([torch.cat([first, second]), finals], [x, *hx, *theirs.parameters()])
     assert_same(outcome(layer, x, hx, resets=(torch.arange(9) == 4)[:, None].expand(9, 3)), expected)
+
+
+def by_episodes(theirs, x, hx, lengths, resets):
+    """Torch's bidirectional LSTM, on each episode of each row alone."""
+    is_forward, rows = (torch.arange(len(hx[0])) % 2 == 0)[:, None], []
+    for row, length in enumerate(lengths):
+        own = [state[:, row] for state in hx]
+        outputs, finals = [], []
+        for start, stop in pairwise(sorted({0, length, *resets[:length, row].nonzero()[:, 0].tolist()})):
+            is_given = torch.where(is_forward, start == 0 and not resets[0, row], stop == length)
+            y, ends = theirs(x[start:stop, row], tuple(state * is_given for state in own))
+            outputs.append(y)
+            finals.append(ends)
+        if finals:
+            own = [torch.where(is_forward, last, first) for last, first in zip(finals[-1], finals[0], strict=True)]
+        rows.append([torch.cat([*outputs, x.new_zeros(len(x) - length, 2 * hx[0].shape[-1])]), *own])
+    return [torch.stack(parts, 1) for parts in zip(*rows, strict=True)]
+
+
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("recompute", [False, True])
+def test_resets_lengths_projections_and_broadcast_states_all_at_once(recompute):
+    theirs = torch.nn.LSTM(10, 7, 2, bidirectional=True, proj_size=5, **DOUBLE)
+    layer = gw.nn.LSTM(10, 7, 2, batch_first=True, bidirectional=True, proj_size=5, recompute=recompute, **DOUBLE)
+    layer.load_state_dict(theirs.state_dict())
+    x, lengths, resets = sequence(9, 6), np.array([0, 1, 4, 7, 8, 9])[::-1], torch.rand(9, 6) < 0.3
+    learnt = random_states(layer, (1,), torch.float64)
+    hx = tuple(state.expand(-1, 6, -1) for state in learnt)
+    expected = by_episodes(theirs, x, hx, lengths.tolist(), resets)
+    padded = x.masked_fill(torch.from_numpy(np.arange(9)[:, None] >= lengths)[..., None], math.nan)
+    y, finals = layer(padded.transpose(0, 1), hx, lengths=lengths, resets=resets.T.numpy())
+    assert_same(
+        with_gradients([y.transpose(0, 1), finals], [x, *learnt, *layer.parameters()]),
+        with_gradients(expected, [x, *learnt, *theirs.parameters()]),
+    )
+
+
+def test_lengths_and_resets_may_be_reused_before_the_backward_pass():
+    layer, x, lengths, resets = stack(), sequence(4, 3), torch.tensor([4, 1, 1]), torch.rand(4, 3) < 0.4
+    packed = torch.nn.utils.rnn.pack_padded_sequence(x.detach(), lengths)
+
+    def run():
+        return layer(x, lengths=lengths, resets=resets), layer(packed)
+
+    expected, results = with_gradients(run(), layer.parameters()), run()
+    lengths.fill_(2)
+    resets.logical_not_()
+    packed.batch_sizes.copy_(torch.tensor([2, 2, 1, 1]))
+    assert_same(with_gradients(results, layer.parameters()), expected)
 
 
 def test_a_reset_at_the_start_discards_the_state_even_if_it_is_nan():

@@ -40,6 +40,13 @@ def test_layers_pickle_and_deep_copy_without_their_cells_source():
             assert not torch.equal(twin(x)[0], layer(x)[0])
 
 
+def test_cells_pickle_by_name_and_local_ones_still_copy():
+    cell = gw.cells.lstm.with_options(peephole=True)
+    assert repr(pickle.loads(pickle.dumps(cell))) == "<cell lstm with peephole=True>"
+    local = copy.deepcopy(gw.cell(lambda p, x, h: h + x))
+    assert gw.nn.Recurrent(local, 3, 3)(torch.ones(2, 1, 3))[1].tolist() == [[[2, 2, 2]]]
+
+
 def test_one_layer_runs_from_several_threads_at_once():
     layer = gw.nn.LSTM(6, 41)  # compiled first by the threads, all at the same time
     theirs = torch.nn.LSTM(6, 41)
@@ -62,10 +69,11 @@ def test_the_back_end_is_chosen_for_one_thread_and_one_block():
 
 
 FORK = """
-    import os, numpy, torch, gatework as gw
+    import os, sys, numpy, torch, gatework as gw
 
     torch.set_num_threads(4)
     layer, x = gw.nn.LSTM(6, 41), torch.randn(50, 64, 6)
+    sys.modules["gatework.cpu.threads"].cores = 4
 
     def run():
         y = layer(x)[0]
@@ -87,6 +95,56 @@ FORK = """
 @pytest.mark.parametrize("limit", ["3", "64"])
 def test_layers_run_on_fewer_threads_than_asked_for_and_after_fork(tmp_path, limit):
     assert run_script(tmp_path, FORK, OMP_THREAD_LIMIT=limit) == ["True", "True"]
+
+
+def test_spawned_processes_take_cells_and_layers_and_fill_one_cache_together(tmp_path):
+    script = """
+        import concurrent.futures, multiprocessing, os, torch, gatework as gw
+
+        @gw.cell
+        def total(p, x, h, *, gain=1.0):
+            return h + gain * x
+
+        def run(cell, layer):
+            x = torch.ones(3, 1, 2)
+            return [int(each(x)[1].sum()) for each in (gw.nn.Recurrent(cell, 2, 2), layer)]
+
+        if __name__ == "__main__":
+            cell, context = total.with_options(gain=2.0), multiprocessing.get_context("spawn")
+            with concurrent.futures.ProcessPoolExecutor(2, context) as pool:
+                print(*sum(pool.map(run, [cell] * 2, [gw.nn.Recurrent(total, 2, 2)] * 2), []))
+            print(len(os.listdir("cache")))
+    """
+    assert run_script(tmp_path, script, GATEWORK_CACHE="cache") == ["12", "6", "12", "6", "2"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_compiles_though_it_was_forked_while_another_thread_did(tmp_path):
+    script = """
+        import os, signal, threading, torch, gatework as gw
+        from gatework.cpu import entry
+
+        began, forked, emit = threading.Event(), threading.Event(), entry.emit
+
+        def held(*arguments):
+            entry.emit = emit
+            began.set()
+            forked.wait()
+            return emit(*arguments)
+
+        def run():
+            return gw.nn.Recurrent(gw.cell(lambda p, x, h: h + x), 3, 3)(torch.ones(2, 1, 3))[1].sum().item()
+
+        entry.emit = held
+        threading.Thread(target=run).start()
+        began.wait()
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            os._exit(int(run()))
+        forked.set()
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    assert run_script(tmp_path, script) == ["6"]
 
 
 def test_distributed_data_parallel_gives_the_joined_batchs_gradient(tmp_path):

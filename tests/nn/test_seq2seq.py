@@ -164,6 +164,7 @@ def test_mistakes_are_named():
         "beam_size": lambda: model.beam_search(source, lengths, beam_size=0),
         "negative": lambda: model.greedy(source, lengths, max_length=-1),
         "batch_first=True": lambda: gw.nn.Seq2Seq(gw.nn.GRU(4, 4), layer, 4, 2),
+        "encoder must be a gw.nn.Recurrent": lambda: gw.nn.Seq2Seq(gw.nn.GridLSTM(4, 4, batch_first=True), layer, 4, 2),
         "cannot be bidirectional": lambda: gw.nn.Seq2Seq(layer, model.encoder, 4, 2),
         "the context's 4 plus": lambda: gw.nn.Seq2Seq(layer, layer, 4, 2, feed_context=True),
     }.items():

@@ -6,7 +6,8 @@ import random
 
 import pytest
 import torch
-from layers import assert_same, flat, outcome, random_states
+from layers import assert_same, flat, outcome, random_states, with_gradients
+from torch.nn.utils import prune
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import gatework as gw
@@ -125,6 +126,21 @@ def test_steps_add_up_to_the_sequence(batch):
     assert_same(outcome(Stepped(), x, hx), outcome(theirs, x, hx))
 
 
+@pytest.mark.parametrize("batch", [(), (3,)])
+def test_a_step_runs_forward_hooks(batch):
+    layer, x = gw.nn.LSTM(6, 6), torch.randn(*batch, 6)
+    expected = layer.step(x)[0] + 1
+    layer.register_forward_hook(lambda _, inputs, results: (results[0] + 1, results[1]))
+    assert_same(layer.step(x)[0], expected)
+
+
+def test_a_conjugates_imaginary_part_keeps_its_sign():
+    ours, theirs = pair("RNN", 1, 1)
+    z = torch.randn(5, 3, dtype=torch.complex64, requires_grad=True)
+    for x in (z.imag[..., None], z.conj().imag[..., None]):  # the same strides and the same memory
+        assert_same(*(with_gradients(layer(x), layer.parameters()) for layer in (ours, theirs)))
+
+
 def test_a_bidirectional_layer_refuses_to_step():
     with pytest.raises(ValueError, match="needs the whole sequence"):
         gw.nn.GRU(3, 4, bidirectional=True).step(torch.zeros(2, 3))
@@ -138,6 +154,38 @@ def test_accelerate_keeps_the_parameters_and_the_results():
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     assert_same(outcome(model["a"], x), outcome(before["a"], x))
     assert_same(model["b"](x), before["b"](x))
+
+
+def drop_weights(layer):
+    layer.raw = layer._parameters.pop("weight_hh_l0")
+    layer.register_forward_pre_hook(lambda _, __: setattr(layer, "weight_hh_l0", torch.dropout(layer.raw, 0.5, True)))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        drop_weights,
+        lambda layer: torch.nn.utils.weight_norm(layer, "weight_hh_l0"),
+        lambda layer: prune.l1_unstructured(layer, "weight_hh_l0", 0.5),
+        lambda layer: setattr(layer, "weight_hh_l0", layer.weight_ih_l0),
+    ],
+    ids=["weight dropout", "weight norm", "pruning", "tied"],
+)
+def test_accelerate_in_the_middle_of_training_a_shared_layer_changes_nothing(wrap):
+    def trained(convert):
+        torch.manual_seed(0)
+        model, x = torch.nn.ModuleList([torch.nn.LSTM(6, 6)] * 2), torch.randn(5, 3, 6)
+        wrap(model[0])
+        optimiser = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        for _ in range(3):
+            optimiser.zero_grad()
+            model[1](model[0](x)[0])[0].square().sum().backward()
+            optimiser.step()
+            convert(model)
+        return list(model.state_dict().values())
+
+    assert_same(trained(gw.nn.accelerate), trained(lambda model: model))
 
 
 def test_accelerate_leaves_a_subclass_with_a_warning():
@@ -171,11 +219,13 @@ X, H = torch.zeros(4, 2, 6), torch.zeros(1, 2, 6)
         ((X, (H, H.double())), {}, "state 'c'"),
         ((X, (H, H.to("meta"))), {}, "state 'c'"),
         ((X, (H, torch.zeros(1, 3, 6))), {}, r"hidden\[1\] size"),
+        ((X, (H, H.to_sparse())), {}, "state 'c' is torch.sparse_coo"),
         ((X, H), {}, "2 states"),
         ((X, (H, None)), {}, "NoneType"),
         ((X[:, 0], (H, H)), {}, r"hidden\[0\] size"),
         ((X,), {"lengths": [4, 5]}, r"lengths\[1\] is 5"),
         ((X,), {"lengths": [-1, 4]}, r"lengths\[0\] is -1"),
+        ((X,), {"lengths": [4, None]}, "lengths must be a tensor, an array or a list"),
         ((X,), {"lengths": [4]}, "shape"),
         ((X,), {"lengths": [1.5, 2]}, "whole numbers"),
         ((X,), {"resets": torch.zeros(2, 4, dtype=torch.bool)}, "shape"),

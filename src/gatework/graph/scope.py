@@ -4,6 +4,7 @@ import numbers
 from itertools import accumulate
 
 from gatework.graph import masks
+from gatework.graph.graph import MAX_NODES
 from gatework.graph.initial import Initial, Initials, Uniform
 from gatework.graph.language import Scalar, Value, node_of, positive
 from gatework.graph.node import Block, Node, Span
@@ -96,6 +97,8 @@ class Scope:
             )
         if self._shapes.setdefault(name, shape) != shape:
             raise ValueError(f"tied parameter {name!r} has shape {self._shapes[name]}, and this use needs {shape}")
+        if len(self._shapes) > MAX_NODES:
+            raise ValueError(f"a cell may have {MAX_NODES:,} operations, and this one has more parameters than that")
         for other in self._shapes:
             if other.startswith(f"{name}.") or name.startswith(f"{other}."):
                 raise ValueError(f"the parameter names {other!r} and {name!r} clash. Choose another name")

@@ -1,8 +1,10 @@
 """`@gw.cell`: from a Python function to its graph."""
 
 import inspect
+import pkgutil
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from gatework.graph.graph import SEQUENCE_KEY, STEP_KEY, Graph, State
@@ -48,6 +50,19 @@ class Cell:
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
         return f"<cell {self.__name__}{options and ' with '}{options}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle finds a function by its name, and after `@gw.cell` that name is the cell's."""
+        with suppress(ImportError, AttributeError, ValueError):
+            name = f"{self._function.__module__}:{self._function.__qualname__}"
+            if pkgutil.resolve_name(name)._function is self._function:
+                return _named, (name, self._options)
+        return Cell, (self._function, self._states, self._options)
+
+
+def _named(name: str, options: Mapping[str, Any]) -> Cell:
+    found: Cell = pkgutil.resolve_name(name)
+    return Cell(found._function, found._states, options)
 
 
 def cell(function: Callable[..., Any]) -> Cell:

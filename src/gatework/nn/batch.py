@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -10,9 +11,18 @@ from torch.nn.utils.rnn import PackedSequence
 from gatework.nn.scan.call import MismatchError
 
 
+def _as_tensor(name: str, values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values
+    try:  # torch refuses a reversed array, such as np.sort(lengths)[::-1], but not its copy
+        return torch.tensor(values.copy() if isinstance(values, np.ndarray) else values, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{name} must be a tensor, an array or a list of numbers: {error}") from None
+
+
 def as_integers(name: str, values: Any, shape: Sequence[int]) -> Tensor:
     """A private copy, since the backward pass reads it later."""
-    tensor = values if isinstance(values, Tensor) else torch.tensor(values, device="cpu")
+    tensor = _as_tensor(name, values)
     if tensor.numel() and (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool):
         raise ValueError(f"{name} must be whole numbers, not {tensor.dtype}. Convert them with .long()")
     if tuple(tensor.shape) != tuple(shape):
@@ -21,7 +31,7 @@ def as_integers(name: str, values: Any, shape: Sequence[int]) -> Tensor:
 
 
 def as_flags(resets: Any, shape: Sequence[int], device: torch.device) -> Tensor:
-    tensor = resets if isinstance(resets, Tensor) else torch.tensor(resets)
+    tensor = _as_tensor("resets", resets)
     if tensor.dtype != torch.bool and tensor.numel():
         raise ValueError(f"resets must be a boolean mask, not {tensor.dtype}. Convert it with .bool()")
     if tuple(tensor.shape) != tuple(shape):
@@ -56,7 +66,7 @@ class Batch:
         self.steps, self.size = self.x.shape[0], self.x.shape[1]
         if lengths is not None:
             if not self.is_batched:
-                lengths = torch.as_tensor(lengths).flatten()
+                lengths = _as_tensor("lengths", lengths).flatten()
             self.lengths = as_integers("lengths", lengths, [self.size])
 
     def _time_first(self, tensor: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from gatework.graph.language import positive
 from gatework.nn.padding import valid_steps
 
 _MOST_NAMED = 10
+_NEVER = -1e30  # stands in for a log-probability of minus infinity, at which torch's gradient is NaN
 
 
 class Labelling(NamedTuple):
@@ -64,6 +65,15 @@ def ctc_loss(
             + _some([f"sample {index} has {int(frames[index])} and needs {int(needed[index])}" for index in short])
             + ". Downsample the input less, or leave those samples out"
         )
+    if (ruled_out := log_probabilities.isneginf()).any():
+        losses = torch.nn.functional.ctc_loss(log_probabilities.detach(), padded, frames, sizes, blank, "none")
+        if impossible := losses.isinf().nonzero()[:, 0].tolist():
+            raise ValueError(
+                "logits of minus infinity rule out every path to the targets of "
+                + _some([f"sample {index}" for index in impossible])
+                + ". Mask fewer classes, or leave those samples out"
+            )
+        log_probabilities = log_probabilities.masked_fill(ruled_out, _NEVER)
     return torch.nn.functional.ctc_loss(log_probabilities, padded, frames, sizes, blank, reduction)
 
 

@@ -59,7 +59,9 @@ class Seq2Seq(torch.nn.Module):
     ) -> None:
         super().__init__()
         for name, layer in (("encoder", encoder), ("decoder", decoder)):
-            if not isinstance(layer, Stack) or not layer.batch_first or not layer._state_widths:
+            if not (
+                isinstance(layer, Stack) and layer.batch_first and layer._state_widths[:1] == (layer._output_size,)
+            ):
                 raise ValueError(f"the {name} must be a gw.nn.Recurrent, LSTM, GRU or RNN, with batch_first=True")
         if decoder.bidirectional:
             raise ValueError("the decoder cannot be bidirectional: it would read the tokens that it is to predict")

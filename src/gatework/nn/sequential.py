@@ -26,6 +26,7 @@ class Last(torch.nn.Module):
         self.reverse_units = reverse_units
 
     def forward(self, input: Tensor, lengths: Any = None, *, reverse_units: int | None = None) -> Tensor:
+        """`lengths` holds each sequence's number of steps. A `reverse_units` given here overrides the layer's."""
         units = (self.reverse_units or 0) if reverse_units is None else reverse_units
         if not isinstance(input, Tensor) or input.dim() not in (2, 3) or units > input.shape[-1]:
             found = list(input.shape) if isinstance(input, Tensor) else type(input).__name__
@@ -52,6 +53,7 @@ class Sequential(torch.nn.Sequential):
     """
 
     def forward(self, input: Tensor, lengths: Any = None) -> Tensor:
+        """The last layer's output. `lengths` holds each sequence's number of steps."""
         x, valid = input, None
         if lengths is not None:
             if x.dim() < 2 + x.is_floating_point():
@@ -65,6 +67,11 @@ class Sequential(torch.nn.Sequential):
                 x = layer(x, lengths)
             elif isinstance(layer, Stack | ImportedRecurrence | torch.nn.RNNBase):
                 x = _outputs(layer, x, lengths)
+            elif lengths is not None and any(map(_reads_the_end, layer.modules())):
+                raise ValueError(
+                    f"Sequential cannot hand lengths to the layers inside a {type(layer).__name__}, which would read "
+                    "the padding. Put them in the chain itself, or write a module that passes them lengths="
+                )
             else:
                 x = layer(x)
         return x if valid is None else _unpadded(x, valid)
@@ -100,6 +107,10 @@ def _leaves(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
             yield from _leaves(layer)
         else:
             yield layer
+
+
+def _reads_the_end(layer: torch.nn.Module) -> bool:
+    return isinstance(layer, Last | Flip) or any(getattr(layer, way, 0) is True for way in ("bidirectional", "reverse"))
 
 
 def _outputs(layer: Any, x: Tensor, lengths: Any) -> Tensor:

@@ -68,7 +68,7 @@ class Stack(torch.nn.Module):
     def step(self, input: Tensor, hx: States = None, resets: Any = None) -> tuple[Tensor, States]:
         """One step, from an input of [batch, features] or [features]. `resets` says which rows start again first.
 
-        Each call is a sequence of its own, so it draws new masks for recurrent dropout.
+        Each call is a sequence of its own: it draws new masks for recurrent dropout, and forward hooks see one step.
         """
         if self.bidirectional:
             raise ValueError("a bidirectional layer cannot step: its reverse direction needs the whole sequence")
@@ -76,7 +76,7 @@ class Stack(torch.nn.Module):
             found = f"{input.dim()} axes" if isinstance(input, Tensor) else type(input).__name__
             raise MismatchError(f"step takes a tensor of [batch, features] or [features], got {found}")
         flags = None if resets is None else as_flags(resets, input.shape[:-1], input.device)
-        if input.dim() == 1 or self._forward_pre_hooks or not input.is_cpu:  # a hook may be what computes the weights
+        if input.dim() == 1 or self._forward_pre_hooks or self._forward_hooks or not input.is_cpu:
             time = 1 if self.batch_first and input.dim() == 2 else 0
             y, hx = self(input.unsqueeze(time), hx, resets=None if flags is None else flags.unsqueeze(time))
             return y.squeeze(time), hx
@@ -161,7 +161,7 @@ class Stack(torch.nn.Module):
             if batch is None:
                 scan = Scan(variant.text)
             else:
-                sizes = None if batch.packed is None else batch.packed.batch_sizes
+                sizes = None if batch.packed is None else batch.packed.batch_sizes.clone()  # read again going back
                 scan = Scan(variant.text, directions, batch.lengths, sizes, (), self.recompute)
             x, *final = run(scan, precision.widened(tensors, x.dtype) if widen else tensors)
             finals.append(final)

@@ -93,6 +93,8 @@ def check(scan: Scan, tensors: Tensors) -> None:
                 f"expected {_role(scan, tensors, tensor)} to be {dtype} {list(shape)} on {device}, like the layer "
                 f"and its input; got {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
             )
+        if tensor.layout is not torch.strided:
+            raise MismatchError(f"{_role(scan, tensors, tensor)} is {tensor.layout}. Convert it with .to_dense()")
 
 
 def _is_coherent(scan: Scan, expected: Signature, lead: torch.Size) -> bool:

@@ -40,7 +40,7 @@ def forward(scan: Scan, tensors: Tensors, wanted: Wanted | None) -> tuple[list[T
     inputs, states, parameters = tensors
     flat, extent, count = [*inputs, *states, *parameters], extent_of(scan, inputs[0]), torch.get_num_threads()
     call = _prepared.get(key := _key(scan, extent, len(inputs), len(states), flat, count, wanted))
-    if call is None:
+    if call is None or (call.is_narrow and any(map(Tensor.is_neg, flat))):
         check(scan, tensors)
         dense = _addressable(tensors)
         if any(new is not old for new, old in zip(dense.flat(), flat, strict=True)):
@@ -71,7 +71,7 @@ def backward(
     flat = [*inputs, *states, *parameters, *(tape if gradient is None else gradient for gradient in gradients)]
     extent, count = extent_of(scan, x), _threads_of(tape)
     call = _prepared.get(key := _key(scan, extent, len(inputs), len(states), flat, count, wanted))
-    if call is None:
+    if call is None or (call.is_narrow and any(map(Tensor.is_neg, flat))):
         check(scan, tensors)  # again, since an assignment to `.data` may have changed them
         dense = _addressable(tensors)
         if any(new is not old for new, old in zip(dense.flat(), flat, strict=False)):
@@ -160,13 +160,13 @@ def _real(gradient: Tensor) -> Tensor:
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    # A lazily negated view of a complex tensor has a last stride of 2, so it is copied too, and that resolves it.
-    return tensor if tensor.is_contiguous() and tensor.stride(-1) == 1 else tensor.new_empty(tensor.shape).copy_(tensor)
+    is_ready = tensor.is_contiguous() and tensor.stride(-1) == 1 and not tensor.is_neg()
+    return tensor if is_ready else tensor.new_empty(tensor.shape).copy_(tensor)
 
 
 def _with_adjacent_units(tensor: Tensor) -> Tensor:
     strides = tensor.stride()
-    if strides[-1] == 1:
+    if strides[-1] == 1 and not tensor.is_neg():
         return tensor
     # What is broadcast stays so: the gradient of `y.sum()` costs one row.
     distinct = tensor[tuple(slice(None) if stride else slice(1) for stride in strides[:-1])]

@@ -24,6 +24,8 @@ class Prepared(NamedTuple):
     shapes: list[Shape]
     tape_size: int
     is_large: bool
+    # Whether a tensor has one unit. Only then can strides hide `z.conj().imag`, whose memory holds the other sign.
+    is_narrow: bool
 
 
 LARGE = 1 << 19  # bytes; malloc hands blocks of this size back to the system, and takes them again cold
@@ -117,7 +119,7 @@ class _Arrays:
         self.directions, self.widths, self.itemsize = scan.directions, signature(scan.text), x.element_size()
         self.passes = passes_for(scan.text, self.itemsize, wanted)
         self.tape_size = 0 if wanted is None else tape_size(scan, self.passes, x, extent.batch)
-        self.batch = extent.batch
+        self.batch, self.is_narrow = extent.batch, any(tensor.shape[-1] == 1 for tensor in tensors.flat())
         self.strides: list[Shape] = []  # empty for an array that is absent
         self.given = _Numbers(*([self.add(tensor) for tensor in group] for group in tensors))
 
@@ -161,4 +163,4 @@ class _Arrays:
 
     def prepared(self, launch: Callable[[Extent, list[int]], None], shapes: list[Shape]) -> Prepared:
         is_large = any(math.prod(shape) * self.itemsize >= LARGE for shape in shapes)
-        return Prepared(launch, shapes, self.tape_size, is_large)
+        return Prepared(launch, shapes, self.tape_size, is_large, self.is_narrow)
