@@ -9,7 +9,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from gatework.cells import lstm
 from gatework.cli.main import main
+from gatework.online.watcher import Watcher
 
 TIMES = [dt.datetime(2024, 3, 13) + dt.timedelta(hours=hour) for hour in range(400)]
 VALUES = np.round(5000 + 900 * np.sin(np.arange(400) / 2) + np.random.default_rng(0).normal(0, 20, 400), 2)
@@ -58,6 +60,13 @@ def test_a_constant_series_then_a_jump(watch):
     assert list(table.row) == list(range(1, 56))
     assert (table.surprise[1:50] == 0).all()
     assert table.surprise.idxmax() == 50
+
+
+def test_the_scales_recover_from_a_long_flat_run():
+    watcher = Watcher.start(lstm, 1, 32, None, 0)
+    predictions, surprises = np.array([watcher.see([v]) for v in [*VALUES, *[5000.0] * 12_000, *VALUES]])[-200:].T
+    assert np.abs(predictions - VALUES[-200:]).mean() < np.abs(np.diff(VALUES)).mean()
+    assert np.median(surprises) < 5
 
 
 def test_another_column_is_read_up_to_the_row_before(watch):
@@ -114,6 +123,13 @@ def test_a_restart_goes_on_exactly(watch, tmp_path, start, header):
     second, notes = watch(LINES[start:], "--state", state, header=header)
     pd.testing.assert_frame_equal(pd.concat([first, second], ignore_index=True), watch(LINES)[0])
     assert (f"Passed over {150 - start} rows" in notes) == (start < 150)
+
+
+@pytest.mark.parametrize(("stop", "start"), [(21, 0), (22, 0), (30, 0), (20, 20), (21, 21)])
+def test_a_restart_beside_times_that_cannot_be_read(watch, tmp_path, stop, start):
+    lines, state = [*LINES[:20], "99:99,5000\n", "99:99,5100\n", *LINES[22:40]], tmp_path / "state"
+    runs = [watch(part, "--state", state)[0] for part in (lines[:stop], lines[start:])]
+    pd.testing.assert_frame_equal(pd.concat(runs, ignore_index=True), watch(lines)[0])
 
 
 @pytest.mark.parametrize(

@@ -239,8 +239,8 @@ def test_weights_that_the_cuts_leave_without_a_gradient_are_named():
 
 def test_rtrl_is_refused_above_its_limit_with_the_cost():
     with pytest.raises(ValueError, match=r"RTRL .* [\d,]{13,} multiply-adds a step and [\d,]+ MiB"):
-        Learner(cells.lstm, 1, 88, 1, "rtrl")
-    assert Learner(cells.lstm, 1, 87, 1, "rtrl").hidden_size == 87
+        Learner(cells.lstm, 1, 89, 1, "rtrl")
+    assert Learner(cells.lstm, 1, 88, 1, "rtrl").hidden_size == 88
 
 
 @pytest.mark.parametrize(

@@ -236,6 +236,26 @@ def test_bad_input_is_refused_and_changes_nothing(call, message):
     np.testing.assert_array_equal(learner.run(x, y), small().run(x, y))
 
 
+def test_a_masked_target_is_no_target():
+    x, y = wave(5)
+    masked = np.ma.masked_array(y.copy(), np.arange(5) == 2)
+    y[2] = np.nan
+    np.testing.assert_array_equal(small().run(x, masked), small().run(x, y))
+
+
+def test_sizes_may_be_numpy_integers(tmp_path):
+    learner = Learner(gw.cells.lstm, *np.array([1, 4, 1]))
+    learner.save(tmp_path / "learner.safetensors")
+    assert_same_weights(Learner.load(tmp_path / "learner.safetensors"), small())
+
+
+def test_a_refused_row_does_not_use_up_a_name():
+    learner = small()
+    with pytest.raises(ValueError, match="finite"):
+        learner.learn_one({"slip": np.nan}, 1.0)
+    assert learner.predict_one({"a": 1.0}) == small().peek(1.0)[0]
+
+
 def test_no_rows_give_no_predictions():
     assert small().run(np.empty((0, 1)), np.empty((0, 1))).shape == (0, 1)
 

@@ -49,7 +49,8 @@ class Memory:
     separator: str = ","
     rows: int = 0
     last_time: float | None = None
-    rows_at_last_time: int = 0
+    rows_at_last_time: int = 0  # and those after them whose times could not be read
+    was_untimed: bool = False  # the last row was one of those
     steps: list[float] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
@@ -86,7 +87,7 @@ class Feed:
         self._line = 0
         self._places: list[int] = []  # of the columns, and then of the time
         self._to_skip = memory.rows_at_last_time  # while above 0, rows may be ones that an earlier run saw
-        self.skipped = 0
+        self._skipped, self._is_at_last_time = 0, False
         self._names = re.compile(re.escape(max(fold(memory.columns[0]).split() or [""], key=len)))
 
     def rows(self, lines: Iterable[str]) -> Iterator[Row]:
@@ -198,18 +199,22 @@ class Feed:
         try:
             time = memory.clock.read(label)
         except Unreadable as cause:
+            if self._to_skip and self._skipped:
+                self._skip()
+                return None
             self._note("time that cannot be read", f"{quote(label)} {cause}; taken as the next step")
-            if not self._to_skip:
-                memory.last_time, memory.rows_at_last_time = None, 0
-            self.skipped += bool(self._to_skip and self.skipped)
-            return None if self._to_skip and self.skipped else 0
+            memory.rows_at_last_time += memory.last_time is not None
+            memory.was_untimed = True
+            return 0
         step = math.nan if memory.last_time is None else time - memory.last_time
-        if self._to_skip and (step < 0 or (step == 0 and (self.skipped or self._to_skip == 1))):
-            self._to_skip, self.skipped = self._to_skip - (step == 0), self.skipped + 1
+        if self._to_skip and (step < 0 or (step == 0 and (self._skipped or self._to_skip == 1))):
+            self._is_at_last_time = step == 0
+            self._skip()
             return None
         self._to_skip = 0
         self._report_skipped()
         memory.last_time, memory.rows_at_last_time = time, 1 + (memory.rows_at_last_time if step == 0 else 0)
+        step, memory.was_untimed = math.nan if memory.was_untimed else step, False
         usual = statistics.median_low(memory.steps) if len(memory.steps) >= 3 else math.nan
         if not math.isnan(step):
             memory.steps = [*memory.steps, step][-_STEPS_REMEMBERED:]
@@ -222,10 +227,14 @@ class Feed:
             self._note("gap", f"a gap of {count(missed, 'step')} before {quote(label)}")
         return missed
 
+    def _skip(self) -> None:
+        self._to_skip -= self._is_at_last_time
+        self._skipped += 1
+
     def _report_skipped(self) -> None:
-        if self.skipped and not self._notes["restart"]:
+        if self._skipped and not self._notes["restart"]:
             self._notes["restart"] = 1
-            self._say(f"Passed over {count(self.skipped, 'row')} that the saved state has seen.")
+            self._say(f"Passed over {count(self._skipped, 'row')} that the saved state has seen.")
 
     def _note(self, kind: str, text: str) -> None:
         self._notes[kind] += 1

@@ -74,6 +74,8 @@ def _numeric(name: str, value: ArrayLike) -> Array:
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{name} must hold real numbers, not {array.dtype} values such as {value!r:.40}")
+    if isinstance(value, np.ma.MaskedArray) and value.mask.any():  # what lies under a mask is no data
+        return np.where(value.mask, np.nan, array)
     return array
 
 

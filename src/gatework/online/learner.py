@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from gatework.graph.initial import Initials, Uniform, initial_value
+from gatework.graph.language import positive
 from gatework.graph.serialize import to_json
 from gatework.graph.trace import Cell, trace
 from gatework.online import arrays, growth
@@ -42,7 +43,7 @@ class Learner:
     `rule` is "truncated", the rule of the first LSTM, at O(weights) a step, or "rtrl", the exact gradient. The output
     layer reads the cell's output, and with `shortcut` the input too; without `output_layer`, the cell's output goes
     straight to the activation. `update` is "step", or "sequence" to sum the gradients until the next reset. Each update
-    multiplies the learning rate by `decay`, and a reset restores it.
+    multiplies the learning rate by `decay`, and a reset restores it. The three sizes can be read as attributes.
     """
 
     def __init__(
@@ -66,6 +67,8 @@ class Learner:
         dtype: DTypeLike = "float32",
         seed: int = 0,
     ) -> None:
+        input_size, hidden_size = positive("input_size", input_size), positive("hidden_size", hidden_size)
+        output_size = positive("output_size", output_size)
         kind = dtype if isinstance(dtype, str) else np.dtype(dtype).name
         options = Options(
             output_size, rule, loss, output_activation, output_layer, output_bias, shortcut, optimizer, update, kind
@@ -122,6 +125,7 @@ class Learner:
 
     @property
     def learning_rate(self) -> float:
+        """The rate before any `decay`. It may be set at any time."""
         return float(self._engine.arrays["learning_rate"][0])
 
     @learning_rate.setter
@@ -183,16 +187,18 @@ class Learner:
 
     def predict_one(self, x: Mapping[Hashable, float]) -> Any:
         """River's interface: `peek` at named features. One output comes as a number, and several as a dict."""
-        return self._names.prediction(self.peek(self._names.features(x, self.input_size, keep=False)))
+        names = self._names.joined_by(x, None, self.input_size, self.output_size)
+        return names.prediction(self.peek(names.features(x, self.input_size)))
 
     def learn_one(self, x: Mapping[Hashable, float], y: float | Mapping[Hashable, float] | None) -> None:
         """River's interface: `step` on named features. One that is absent counts as 0."""
-        self.step(self._names.features(x, self.input_size, keep=True), self._names.targets(y, self.output_size))
+        names = self._names.joined_by(x, y, self.input_size, self.output_size)
+        self.step(names.features(x, self.input_size), names.targets(y, self.output_size))
+        self._names = names
 
     def grow(self, units: int = 1) -> None:
         """Add units, such as one memory block. Predictions stay as they were, and the traces start again."""
-        if isinstance(units, bool) or not isinstance(units, int | np.integer) or units < 1:
-            raise ValueError(f"units must be a whole number of at least 1, not {units!r:.40}")
+        units = positive("units", units)
         engine = self._initialised(self.input_size, self.hidden_size + units, self._options)
         growth.transfer(self._engine, engine)
         self._adopt(engine, self.hidden_size + units)

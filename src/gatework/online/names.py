@@ -14,18 +14,21 @@ class Names:
     inputs: list[Hashable] = field(default_factory=list)
     outputs: list[Hashable] = field(default_factory=list)
 
-    def features(self, x: Mapping[Hashable, float], size: int, *, keep: bool) -> list[float]:
+    def joined_by(self, x: Mapping[Hashable, float], y: object, inputs: int, outputs: int) -> "Names":
+        """These, and the names that are new in `x` and `y`."""
         if not isinstance(x, Mapping):
             raise ValueError(f"x must be a dict from names to numbers, not {x!r:.40}. For an array, use step or peek")
-        names = _extended(self.inputs, x, size, "inputs")
-        if keep:
-            self.inputs = names
-        return [x.get(name, 0.0) for name in names] + [0.0] * (size - len(names))
+        return Names(
+            _extended(self.inputs, x, inputs, "inputs"),
+            _extended(self.outputs, y, outputs, "outputs") if isinstance(y, Mapping) else self.outputs,
+        )
+
+    def features(self, x: Mapping[Hashable, float], size: int) -> list[float]:
+        return [x.get(name, 0.0) for name in self.inputs] + [0.0] * (size - len(self.inputs))
 
     def targets(self, y: float | Mapping[Hashable, float] | None, size: int) -> Any:
         if not isinstance(y, Mapping):
             return y
-        self.outputs = _extended(self.outputs, y, size, "outputs")
         return [y.get(name, np.nan) for name in self.outputs] + [np.nan] * (size - len(self.outputs))
 
     def prediction(self, outputs: Array) -> float | dict[Hashable, float]:

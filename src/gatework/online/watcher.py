@@ -15,21 +15,28 @@ MEMORY = 1000  # rows that a running average remembers, roughly
 OUTLIER = 10  # times the usual size
 MAX_BRIDGED = 500  # steps of a gap that the net is run through
 _SETTLING = 30  # rows before anything counts as an outlier
+_MAX_DOUBLINGS = 64
 _INPUT_LIMIT = 6.0
 
 
 @dataclass
 class Usual:
-    """The running mean of a size. An outlier moves it no more than a value at the limit would."""
+    """The running mean of a size. An outlier moves it no more than a value at the limit would.
+
+    Each outlier in a row doubles the limit, so that the mean soon catches up with a series that wakes from a flat run.
+    """
 
     mean: float = 0.0
     count: int = 0
+    outliers: int = 0  # in a row
 
     def limit(self) -> float:
-        return OUTLIER * self.mean if self.count >= _SETTLING and self.mean else math.inf
+        return OUTLIER * self.mean * 2.0**self.outliers if self.count >= _SETTLING and self.mean else math.inf
 
     def add(self, size: float) -> None:
         limit = self.limit()
+        if size:
+            self.outliers = min(self.outliers + 1, _MAX_DOUBLINGS) if size > limit / 2.0**self.outliers else 0
         self.count += 1
         self.mean += (min(size, limit) - self.mean) / min(self.count, MEMORY)
 
