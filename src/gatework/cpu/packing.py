@@ -6,8 +6,10 @@ few rows that would cost more than the product, and `multiply_unpacked` reads th
 
 from collections.abc import Sequence
 
-from gatework.cpu.ir import Function, Matrix, Pointer, Value, Variable, share
-from gatework.cpu.products import Packing, Sums, Tile
+from gatework.cpu.ir import Function, Int, Matrix, Pointer, Value, Variable, share
+from gatework.cpu.products import Packing, Sums, Tile, largest_tile
+
+TILE_ROWS = 4  # that share one trip through transposed weights in place
 
 
 def pack_block(
@@ -110,24 +112,26 @@ def multiply_unpacked_transposed(
     result: Pointer,
     *pointers: Pointer,
 ) -> None:
-    """The same for blocks that are [depth, width]: a row at a time, as a sum of the block's rows."""
-    lanes = code.lanes
-    with code.loop(0, rows) as row:
-        for column, count in code.spans(width, 8 * lanes):
-            with code.when(member.equals(code.integer(column // (8 * lanes)) % members)):
-                output = Matrix(result + row * result_stride + column, result_stride)
-                sums = Sums(code, Tile(1, -(-count // lanes)), 1, output if accumulate else None)
-                for (depth, stride, block_stride), operand, block in zip(
-                    terms, pointers[::2], pointers[1::2], strict=True
-                ):
-                    with code.loop(0, depth) as unit:
-                        scalars, line = (
-                            Matrix(operand + row * stride + unit, 0),
-                            Matrix(block + column, block_stride).at(unit),
-                        )
-                        sums.add(1, scalars.at, Matrix(line, 0).at, count)
-                for _, vector, value in sums.totals():
-                    output.at(0, vector * lanes).store(value)
+    """The same for blocks that are [depth, width], as sums of the blocks' rows."""
+    lanes, whole = code.lanes, rows - rows % TILE_ROWS
+
+    def multiply_tile(row: Value, height: int, column: Int, count: int) -> None:
+        output = Matrix(result + row * result_stride + column, result_stride)
+        sums = Sums(code, Tile(height, -(-count // lanes)), 1, output if accumulate else None)
+        for (depth, stride, block_stride), operand, block in zip(terms, pointers[::2], pointers[1::2], strict=True):
+            with code.loop(0, depth) as unit:
+                scalars = Matrix(operand + row * stride + unit, stride)
+                sums.add(1, scalars.at, Matrix(block + column + unit * block_stride, 0).at, count)
+        for offset, vector, value in sums.totals():
+            output.at(offset, vector * lanes).store(value)
+
+    for column, count in code.spans(width, 8 * lanes):
+        with code.when(member.equals(code.integer(column // (8 * lanes)) % members)):
+            for start, narrow in code.spans(count, largest_tile(code.module.target).vectors * lanes):
+                with code.loop(0, whole, TILE_ROWS) as row:
+                    multiply_tile(row, TILE_ROWS, start + column, narrow)
+            with code.loop(whole, rows) as row:
+                multiply_tile(row, 1, column, count)
 
 
 def _sum_each(vectors: Sequence[Value]) -> Value:

@@ -8,12 +8,14 @@ from numpy.typing import NDArray
 
 from gatework.cpu.arguments import PACK, UNPACKED, Header
 from gatework.cpu.layout import LINE, Layout
+from gatework.cpu.packing import TILE_ROWS
 from gatework.graph.stages import DURING
 
 _GROUP_ROWS = 64  # more would push a step's values out of the cache
 _LAUNCH, _LAUNCH_EACH = 30_000, 1000
 _BARRIER, _BARRIER_EACH = 800, 200  # threads arrive one at a time
 _LINE_FROM_LEVEL_2, _LINE_FROM_LEVEL_3 = 1.2, 2.5
+_MOVE_IN_LEVEL_2, _MOVE_BEYOND_LEVEL_2 = 10, 20
 _LINE_FROM_ANOTHER_CORE = 30  # under 10 if the cores share a cache, and 100 if they do not
 _SLOW_OPERATIONS = frozenset({"sigmoid", "tanh", "softplus", "exp", "log", "sqrt", "divide", "mask"})
 
@@ -34,13 +36,11 @@ class Costs:
         lanes, during = layout.lanes, layout.schedule.phases[DURING]
         self.weight_vectors = sum(sum(packing.depths) * packing.vectors for packing in layout.packings.values())
         self.gradient_vectors = layout.gradients_size // lanes
-        # What a row costs more on unpacked weights. A dot product ends in a sum across lanes; if the weights are
-        # transposed, each row reads them all for itself.
+        self.weight_bytes = layout.packed_size * layout.itemsize
         results = [result for group in layout.products for result in group.results]
-        if any(result.attribute[0].transposed for result in results):
-            self.unpacked_row = 1.5 * self.weight_vectors
-        else:
-            self.unpacked_row = 2 * sum(result.width for result in results) + self.weight_vectors / 10
+        self.result_units = sum(result.width for result in results)
+        self.is_transposed = any(result.attribute[0].transposed for result in results)
+        self.can_skip_packing = layout.can_skip_packing
         self.step_bytes = (
             sum(layout.packings[group].size for stage in during for group in stage.products) * layout.itemsize
         )
@@ -56,6 +56,19 @@ class Costs:
             for loop in layout.loops
         )
 
+    def packing(self, steps: int, batch: int) -> tuple[bool, float]:
+        """Whether to pack the weights, and what that or doing without it costs."""
+        pack = self.weight_vectors * self._moving(2 * self.weight_bytes)
+        if self.is_transposed:  # each tile of rows, and each row left over, reads all the weights
+            skip = sum(divmod(batch, TILE_ROWS)) * self.weight_vectors * self._moving(self.weight_bytes) / 6
+        else:  # each dot product ends in a sum across lanes
+            skip = batch * (1.5 * self.result_units + self.weight_vectors / 12)
+        return (False, steps * skip) if self.can_skip_packing and steps * skip < pack else (True, pack)
+
+    def _moving(self, working_bytes: float) -> float:
+        """The cost of reading a vector and writing it elsewhere, among so many bytes in use."""
+        return _MOVE_IN_LEVEL_2 if working_bytes <= 2 * self.level_2_bytes else _MOVE_BEYOND_LEVEL_2
+
     def cycles(self, steps: int, batch: int, teams: int, members: int) -> float:
         rows = -(-batch // teams)
         own_bytes = self.step_bytes / members
@@ -66,8 +79,10 @@ class Costs:
         if members > 1:
             lines = self.shared_lines / members + self.operand_lines * (1 - 1 / members)  # each reads every operand
             step += self.barriers * (_BARRIER + _BARRIER_EACH * members) + rows * lines * _LINE_FROM_ANOTHER_CORE
-        once = (4 * self.weight_vectors + 4 * teams * self.gradient_vectors) / (teams * members)
-        return steps * step + once + (teams - 1) * self.weight_vectors / 2
+        summing = teams * self.gradient_vectors * self._moving(teams * self.weight_bytes)
+        once = (self.packing(steps, batch)[1] + summing) / (teams * members)
+        first_reading = self.weight_vectors / members * self._moving(2 * self.weight_bytes / members) / 4
+        return steps * step + once + first_reading + (teams - 1) * self.weight_vectors / 2
 
 
 def divide(passes: Sequence[Costs], steps: int, batch: int, directions: int, threads: int) -> Division:
@@ -104,8 +119,7 @@ def plan(
     group_rows = -(-batch // max(groups, 1))
     chunk_rows = min(max(_chunk_rows(layout), group_rows), group_rows * max(steps, 1))
     team_size = sum(layout.team_sizes(group_rows, chunk_rows, members, lags))
-    is_small = steps * batch * costs.unpacked_row < 5 * costs.weight_vectors  # packing costs a few shuffles a vector
-    weights = UNPACKED if is_small and layout.can_skip_packing else PACK
+    weights = PACK if costs.packing(steps, batch)[0] else UNPACKED
     packed_start = (threads + 1) * layout.line
     gradients_start = packed_start + (weights == PACK) * directions * layout.packed_size
     teams_start = gradients_start + directions * (teams - 1) * layout.gradients_size
