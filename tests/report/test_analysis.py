@@ -100,6 +100,23 @@ def test_gradients_and_sensitivity_estimate_the_jacobians_of_torchs_own_lstm():
     np.testing.assert_allclose(analysis.sensitivity, sizes / sizes.max(), rtol=0.06)
 
 
+def test_a_bidirectional_models_sensitivity_counts_the_steps_on_both_sides():
+    model = gw.nn.RNN(1, 1, bias=False, bidirectional=True)
+    for name, weight in model.named_parameters():
+        weight.data.fill_(0.5 if "hh" in name else 1)
+    model.weight_ih_l0_reverse.data.zero_()
+    # Each output has one step at each lag that moves it, as in the forward direction alone.
+    analysis = gw.report.analyse(model, torch.zeros(10, 8, 1))
+    np.testing.assert_allclose(analysis.sensitivity, 0.5 ** np.arange(10), rtol=1e-5)
+
+
+def test_a_compiled_model_is_measured_as_it_was_written():
+    model, x = gw.nn.LSTM(INPUTS, UNITS), torch.randn(10, INPUTS)
+    compiled = only_layer(torch.compile(model, backend="eager", fullgraph=True), x)
+    assert compiled.name == "layer 0"
+    np.testing.assert_array_equal(compiled.gradients["c"], only_layer(model, x).gradients["c"])
+
+
 def test_reach_is_the_lag_of_a_delay_line():
     model = gw.nn.RNN(INPUTS, UNITS, bias=False)
     model.weight_ih_l0.data.zero_()[0, 0], model.weight_hh_l0.data = 1, torch.ones(UNITS - 1).diag(-1)
@@ -155,6 +172,14 @@ def test_a_loaded_network_gives_what_its_module_does(tmp_path):
     np.testing.assert_allclose(ours.sensitivity, loaded.sensitivity, rtol=0.15)
 
 
+def test_a_loaded_network_checks_its_input_as_run_does(tmp_path):
+    gw.save(gw.nn.Sequential(torch.nn.Embedding(5, INPUTS), gw.nn.GRU(INPUTS, UNITS)), tmp_path / "model.safetensors")
+    network = gw.load(tmp_path / "model.safetensors")
+    np.testing.assert_allclose(only_layer(network, [1, 4, 2]).values["h"][0], network.run([1, 4, 2]), atol=1e-6)
+    with pytest.raises(ValueError, match="9 is not a token"):
+        gw.report.analyse(network, [1, 9])
+
+
 @gw.cell
 def leaky(p, x, h):
     return 0.8 * h + 0.2 * gw.tanh(p.linear("h", x))
@@ -203,9 +228,14 @@ def test_a_decoder_does_not_count_towards_the_sensitivity():
     np.testing.assert_array_equal(analyses[0].sensitivity, analyses[1].sensitivity)
 
 
+class Frozen(gw.nn.Sequential):
+    forward = torch.no_grad()(gw.nn.Sequential.forward)
+
+
 @pytest.mark.parametrize(
     ("make", "x", "message"),
     [
+        (lambda: Frozen(gw.nn.LSTM(INPUTS, UNITS)), torch.zeros(5, INPUTS), "under no_grad"),
         (lambda: torch.nn.LSTM(INPUTS, UNITS), torch.zeros(5, INPUTS), "gw.nn.accelerate"),
         (lambda: gw.nn.Highway(INPUTS), torch.zeros(5, INPUTS), "no layer with a state"),
         (lambda: gw.nn.LSTM(INPUTS, UNITS), torch.zeros(0, INPUTS), "no steps"),

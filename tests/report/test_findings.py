@@ -112,10 +112,18 @@ def test_a_window_is_long_only_beside_a_short_memory():
 def test_an_overflow_is_the_only_finding_and_still_gets_its_page(tmp_path):
     analysis = gw.report.analyse(held(healthy_lstm(), g=math.nan), torch.randn(STEPS, INPUTS))
     assert [each.kind for each in analysis.findings] == ["overflow"]
-    assert "Overflow in layer 0" in str(analysis)
+    assert str(analysis).startswith("Overflow in layer 0")
     gw.report.write_report(analysis, tmp_path / "report.html")
     assert "becomes NaN or infinite" in (tmp_path / "report.html").read_text("utf-8")
 
 
 def test_a_single_step_says_nothing_either_way():
-    assert gw.report.analyse(healthy_lstm(), torch.randn(1, INPUTS)).findings == []
+    analysis = gw.report.analyse(rnn(0.5), torch.randn(1, INPUTS))
+    assert analysis.findings == []
+    assert "too short to judge" in str(analysis)
+    assert "too long to measure" in str(analysis)
+
+
+def test_a_constant_input_is_not_blamed_on_the_cells():
+    analysis = gw.report.analyse(gw.nn.LSTM(INPUTS, UNITS), torch.ones(STEPS, INPUTS))
+    assert "constant" not in [each.kind for each in analysis.findings]

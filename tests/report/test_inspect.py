@@ -38,8 +38,8 @@ def lstm(tmp_path):
     return model
 
 
-def inspected(data, model="model.safetensors", *, layer=None, columns=(), vocabulary=None, **window):
-    return inspect(model, Source.of(data), Window(**window), layer=layer, columns=columns, vocabulary=vocabulary)
+def inspected(data, model="model.safetensors", *, example=0, start=None, steps=2000, **options):
+    return inspect(model, Source.of(data), Window(example, start, steps), **options)
 
 
 def assert_reads(analysis, model, x):
@@ -55,15 +55,19 @@ def test_it_prints_the_findings_or_writes_the_page(lstm, tmp_path, capsys):
     assert "Vanishing gradient" in (tmp_path / "report.html").read_text("utf-8")
 
 
-@pytest.mark.parametrize("form", ["plain", "headless", "numbered", "indexed", "dated", "european", "titled"])
+@pytest.mark.parametrize(
+    "form", ["plain", "headless", "numbered", "indexed", "dated", "dated headless", "european", "titled"]
+)
 def test_a_table_gives_the_same_however_it_was_saved(lstm, write, form):
     table = pd.DataFrame(X, columns=["a", "b", "c"])
+    dated = table.set_index(pd.date_range("2024-01-01", periods=60, name="Day"))
     text = {
         "plain": table.to_csv(index=False),
         "headless": table.to_csv(index=False, header=False),
         "numbered": pd.DataFrame(X).to_csv(index=False),
         "indexed": table.to_csv(),
-        "dated": table.set_index(pd.date_range("2024-01-01", periods=60, name="Day")).to_csv(),
+        "dated": dated.to_csv(),
+        "dated headless": dated.to_csv(header=False, date_format="%d.%m.%Y"),
         "european": table.to_csv(index=False, sep=";", decimal=","),
         "titled": "Sensor log\n\n" + table.to_csv(index=False),
     }[form]
@@ -75,6 +79,22 @@ def test_flags_choose_the_columns_and_move_the_window(lstm, write):
     analysis, excerpt = inspected(path, columns=["C", "a", "b"], start=10, steps=20)
     assert_reads(analysis, lstm, X[10:30, [2, 0, 1]])
     assert "Steps 10 to 29 of 60" in excerpt.notes[-1]
+
+
+def test_a_doubtful_decimal_mark_is_asked_for_and_no_other_column_steps_in(lstm, write):
+    path = write("x.csv", "a;b;c;d\n0,5;1,234;3;7\n0,7;2,500;5;2\n")
+    with pytest.raises(ValueError, match="--decimal"):
+        inspected(path)
+    assert_reads(inspected(path, columns=list("abc"), decimal=",")[0], lstm, [[0.5, 1.234, 3], [0.7, 2.5, 5]])
+
+
+def test_only_the_datas_own_windows_can_be_too_long(lstm):
+    def kinds(shape):
+        np.save("x.npy", np.resize(X, shape))
+        return [each.kind for each in inspected("x.npy")[0].findings]
+
+    assert "long window" in kinds((2, 200, 3))
+    assert "long window" not in kinds((400, 3))
 
 
 def test_a_window_takes_as_many_whole_examples_as_fit(lstm):
@@ -117,6 +137,8 @@ def test_text_is_read_through_a_vocabulary(write):
         ("absent.npy", "absent.npy"),
         ("wide.csv", "takes 3 inputs a step, but there are 4 columns"),
         ("wide.csv --column a --column b --column z", "no column 'z'"),
+        ("unfilled.csv", "there are 2 columns of numbers"),
+        ("spoilt.csv", "'x' in row 3. Mend them"),
         ("gap.csv", "'b' in row 3 is not a number"),
     ],
 )
@@ -124,6 +146,8 @@ def test_bad_input_is_refused_with_its_cause(lstm, write, capsys, arguments, mes
     np.save("wide.npy", np.zeros((5, 4)))
     np.save("objects.npy", np.array([None, 1]))
     write("wide.csv", "a,b,c,d\n1,2,3,4\n5,6,7,8\n")
+    write("unfilled.csv", "step,a,b,c\n1,2,3,\n2,6,7,\n")
+    write("spoilt.csv", "a,b,c,d\n" + "1,2,3,4\n5,x,7,8\n2,3,1,1\n" * 2)
     write("gap.csv", "a,b,c\n1,2,3\n4,,6\n7,8,9\n")
     assert main(["inspect", "model.safetensors", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
@@ -141,7 +165,9 @@ def test_a_forecaster_shows_its_newest_window_with_the_times(write):
     analysis, excerpt = through_the_command(job, write("sales.csv", frame.to_csv(index=False)))
     (length,) = analysis.layers[0].lengths
     assert excerpt.axis.labels[0] == frame.day[-length:].astype(str).tolist()
-    np.testing.assert_array_equal(excerpt.axis.series[0][:, 0], X[-length:, 0])
+    seen, unseen = excerpt.axis.series[0].T
+    np.testing.assert_array_equal(seen, [*X[-length:-4, 0], *[np.nan] * 4])
+    np.testing.assert_array_equal(unseen[-4:], X[-4:, 0])
     assert inspected("sales.csv", start=2)[1].axis.labels[0][0] == "2024-01-03"
 
 

@@ -27,7 +27,7 @@ def browser():
 
 @contextmanager
 def opened(browser, path, width=1100):
-    """The page, which must log nothing, ask for nothing and fit its window."""
+    """The page, which must log nothing, ask for nothing, fit its window and leave its charts room."""
     page, complaints, requests = browser.new_page(viewport={"width": width, "height": 900}, offline=True), [], []
     page.set_default_timeout(300_000)
     page.on("console", lambda message: complaints.append(message.text))
@@ -39,6 +39,8 @@ def opened(browser, path, width=1100):
     assert complaints == []
     yield page
     assert page.evaluate("document.documentElement.scrollWidth") <= width
+    shares = "(all) => all.map((plot) => plot.querySelector('.nsewdrag').getBBox().width / plot.clientWidth)"
+    assert min(page.locator(".js-plotly-plot:visible:not(#alignment)").evaluate_all(shares)) > 0.6
     assert complaints == []
     assert [url for url in requests if not url.startswith(("data:", "blob:"))] == [path.as_uri()]
     page.close()
@@ -114,6 +116,22 @@ def test_a_users_text_stays_text_and_is_coloured_by_the_unit(browser, analysis, 
         np.testing.assert_allclose(plotted(page, "alignment", 0, "z"), np.eye(7)[::-1])
 
 
+def test_a_decoders_steps_are_not_named_after_the_source(browser, tmp_path):
+    model = gw.nn.Seq2Seq(*(gw.nn.LSTM(3, 8, batch_first=True) for _ in range(2)), 5, 5)
+    source = torch.arange(5)[None]
+    gw.report.write_report(gw.report.analyse(model, source, source[:, 1:]), tmp_path / "report.html", tokens="abcde")
+    with opened(browser, tmp_path / "report.html") as page:
+        assert page.inner_text("#text") == "abcde"
+        page.select_option("#layer", "1")
+        assert page.is_hidden("#text")
+
+
+def test_a_page_that_would_be_too_large_is_refused(analysis, tmp_path, monkeypatch):
+    monkeypatch.setattr("gatework.report.report_page._MOST_VALUES", 6000)
+    with pytest.raises(ValueError, match="would have 6,720"):  # 2 layers, 6 values, 8 units, 70 steps
+        gw.report.write_report(analysis, tmp_path / "report.html")
+
+
 def test_tokens_must_match_the_steps(analysis, tmp_path):
     with pytest.raises(ValueError, match="tokens must name every step"):
         gw.report.write_report(analysis, tmp_path / "report.html", tokens=["one", "two"])
@@ -137,8 +155,9 @@ def lesson(tmp_path_factory):
     return path
 
 
-def test_the_lessons_figures_follow_their_controls(browser, lesson):
-    with opened(browser, lesson) as page:
+@pytest.mark.parametrize("width", [1100, PHONE])
+def test_the_lessons_figures_follow_their_controls(browser, lesson, width):
+    with opened(browser, lesson, width) as page:
 
         def cell_and_output():
             return [page.text_content(f"[data-value={name}]") for name in ("cell", "shown")]
@@ -170,6 +189,3 @@ def test_the_lessons_figures_follow_their_controls(browser, lesson):
         assert np.median(lstm, 0).min() > 0.9
         assert np.median(rnn[:, 0]) > 0.9
         assert rnn[:, -1].mean() < lstm[:, -1].mean()
-
-        page.set_viewport_size({"width": PHONE, "height": 700})
-        page.wait_for_function(f"() => document.documentElement.scrollWidth <= {PHONE}")

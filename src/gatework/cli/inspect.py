@@ -22,6 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("a bare network").add_argument
     add("--layer", metavar="NAME", help="take one recurrent layer out of a larger foreign model")
     add("--column", action="append", default=[], metavar="COL", help="an input; repeat it, in the model's order")
+    add("--decimal", choices=[".", ","], metavar="MARK", help="a table's decimal mark, . or , (default: found)")
     add("--vocabulary", type=Path, metavar="JSON", help="a list of tokens, or tokens and their numbers: DATA is text")
     add_file_arguments(parser)
 
@@ -38,6 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
         Window(arguments.example, arguments.start, arguments.steps),
         layer=arguments.layer,
         columns=arguments.column,
+        decimal=arguments.decimal,
         vocabulary=arguments.vocabulary,
     )
     for note in filter(None, excerpt.notes):

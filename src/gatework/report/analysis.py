@@ -15,6 +15,8 @@ from gatework.report import findings, lags
 from gatework.report.capture import Run, capture
 from gatework.report.findings import Finding
 from gatework.report.measures import Array, Layer, measure
+from gatework.runtime.chain import Chain
+from gatework.runtime.inputs import converted, numbers, row_lengths, shaped
 from gatework.runtime.network import Network
 
 
@@ -32,9 +34,13 @@ class Analysis:
     inputs: Array
     sensitivity: Array
     findings: list[Finding]
+    _decoders: frozenset[str] = frozenset()
 
     def reach(self, share: float = 0.9) -> int:
-        """The lag within which this share of the sensitivity lies. 0 means the present step alone."""
+        """The lag within which this share of the sensitivity lies. 0 means the present step alone.
+
+        If the gradient overflows, it is the longest lag measured.
+        """
         if not 0 < share <= 1:
             raise ValueError(f"share must be above 0 and at most 1, not {share!r}")
         return findings.reach(self.sensitivity, share)
@@ -43,11 +49,14 @@ class Analysis:
         return f"<Analysis: {len(self.layers)} layers and directions, {len(self.findings)} findings>"
 
     def __str__(self) -> str:
-        lines = [f"90% of the sensitivity to the input lies within a lag of {self.reach():,}."]
+        if findings.overflows(self.findings):
+            return str(self.findings[0])
+        within = f"a lag of {self.reach():,}, out of {len(self.sensitivity) - 1:,} measured"
+        lines = [f"90% of the sensitivity to the input lies within {within}."]
         for layer in self.layers:
             typical, longest = map(findings.duration, (np.median(layer.memory_times), layer.memory_times.max()))
             lines.append(f"{layer.name} ({layer.cell}): the median memory time is {typical}, the longest {longest}.")
-        return "\n\n".join(["\n".join(lines), *(map(str, self.findings) if self.findings else [findings.HEALTHY])])
+        return "\n\n".join(["\n".join(lines), *map(str, self.findings or [findings.all_clear(self.layers)])])
 
 
 def analyse(model: torch.nn.Module | Network, *inputs: Any, window: int | None = None, **options: Any) -> Analysis:
@@ -56,12 +65,23 @@ def analyse(model: torch.nn.Module | Network, *inputs: Any, window: int | None =
     The model is a layer of `gw.nn`, any torch module that holds some, or what `gw.load` gives. `window` is the length
     of the sequences that it trains on, if the input's are different. The model and torch's generator stay as they were.
     """
-    module = module_of(model.chain) if isinstance(model, Network) else model
-    if not isinstance(module, torch.nn.Module):
+    if not isinstance(model, torch.nn.Module | Network):
         raise ValueError(f"analyse takes a torch module or a loaded network, not a {type(model).__name__}")
     if not inputs:
         raise ValueError("analyse needs an input for the model: analyse(model, x)")
-    return analyse_call(module, lambda: module(*(as_input(each, module) for each in inputs), **options), window)
+    if isinstance(model, Network):
+        return analyse_call(*chain_call(model._chain, *inputs, **options), window)
+    return analyse_call(model, lambda: model(*(_as_input(each, model) for each in inputs), **options), window)
+
+
+def chain_call(chain: Chain, x: Any, lengths: Any = None) -> tuple[torch.nn.Module, Callable[[], object]]:
+    """A module that computes the chain, and a call of it on what `Network.run` takes."""
+    x = shaped(chain, x, ("batch", "time"), ("time",))
+    x = x if x.ndim == (2 if chain.tokens else 3) else x[None]
+    ends = None if lengths is None else row_lengths(lengths, *x.shape[:2])
+    with torch.inference_mode(False):
+        module, batch = module_of(chain), torch.tensor(converted(chain, x, ends))
+    return module, lambda: module(batch, None if ends is None else torch.from_numpy(ends))
 
 
 def analyse_call(
@@ -78,15 +98,18 @@ def analyse_call(
     reading = [captured[0], *(runs for runs in captured[1:] if runs[0].path not in decoders)]
     sensitivity, first = lags.sensitivity(reading, generator).numpy(force=True), captured[0][0]
     window = window or int(first.lengths[first.lengths > 0].median())
-    inputs = first.laid_out(first.x).flatten(2).numpy(force=True)
-    return Analysis(layers, inputs, sensitivity, findings.examine(layers, sensitivity, window))
+    inputs = first.laid_out(first.x)
+    real = inputs[first.valid]
+    found = findings.examine(layers, sensitivity, window, input_varies=bool((real != real[0]).any()))
+    return Analysis(layers, inputs.flatten(2).numpy(force=True), sensitivity, found, frozenset(decoders))
 
 
-def as_input(value: Any, model: torch.nn.Module) -> Any:
+def _as_input(value: Any, model: torch.nn.Module) -> Any:
     """An array as a tensor that suits the model's weights."""
     if not isinstance(value, np.ndarray):
         return value
-    weight, tensor = next(model.parameters(), torch.empty(0)), torch.from_numpy(np.array(value, order="C"))
+    weight = next(model.parameters(), torch.empty(0))
+    tensor = torch.from_numpy(np.array(numbers("the input", value), order="C"))
     takes_tokens = any(isinstance(each, torch.nn.Embedding) for each in model.modules())
     return tensor.to(weight.device, torch.int64 if takes_tokens and not tensor.is_floating_point() else weight.dtype)
 
@@ -95,7 +118,7 @@ def _named(captured: Sequence[Sequence[Run]]) -> Iterator[tuple[Run, int, str]]:
     """Layers count from 0 within each named module. Those of a chain, whose names are numbers, count together."""
     depths: Counter[str] = Counter()
     for runs in captured:
-        owner = ".".join(part for part in runs[0].path.split(".") if not part.isdigit())
+        owner = ".".join(part for part in runs[0].path.split(".") if not part.isdigit() and part != "_orig_mod")
         name = f"{owner} layer {depths[owner]}".lstrip()
         depths[owner] += 1
         for run in runs:

@@ -5,6 +5,7 @@ Shapes: B sequences, T steps in the input's order, R rows across each step (1 ex
 """
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -85,6 +86,8 @@ def capture(model: torch.nn.Module, call: Callable[[], object], grid_axis: int) 
                 undo.enter_context(module.register_forward_hook(story.flip))
         undo.callback(setattr, recording.active, "recorders", before)
         recording.active.recorders = (*before, *taps)
+        if "torch._dynamo" in sys.modules:  # without it nothing is compiled, and it takes seconds to import
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
         model.eval()
         call()
     layers: dict[tuple[str, int], list[Run]] = {}
@@ -133,6 +136,11 @@ class _Tap(recording.Recorder):
         self._story.taps = [*(tap for tap in self._story.taps if tap is not self), self]
 
     def run(self, scan: Scan, tensors: Tensors) -> Sequence[Tensor]:
+        if not torch.is_grad_enabled():
+            raise ValueError(
+                "the model runs a recurrent layer under no_grad, so no gradient can be measured. "
+                "Analyse that layer by itself, or freeze it with requires_grad_(False) instead"
+            )
         axis = self._story.grid_axis % max(len(scan.grid), 1)
         graph, cell = from_json(scan.text), _instrumented(scan.text, axis)
         x, *others = tensors.inputs

@@ -37,11 +37,11 @@ class Excerpt:
     call: Callable[[], object]  # runs the model on the excerpt, with gradients
     axis: Axis
     notes: Sequence[str]
-    window: int | None = None  # as for `analyse`
     main: str | None = None  # as for `analyse_call`
     other_axes: Mapping[str, Axis] = field(default_factory=dict)  # by module, for layers that run over something else
     alignments: Sequence[Alignment] = ()
     grid_axis: int = -1  # the axis of a grid layer that the steps lie along
+    window: int = 1  # as for `analyse`, where the data shows it and the user can change it; 1 is never too long
 
 
 @dataclass(frozen=True)

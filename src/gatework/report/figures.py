@@ -36,7 +36,8 @@ def plot_gradients(analysis: Analysis, *, layer: int = 0) -> Figure:
     axes.plot(analysis.sensitivity, color="0.45", label="the model's input")
     axes.set_yscale("log", nonpositive="mask")
     low, high = axes.get_ylim()
-    axes.set_ylim(max(low, SMALLEST), min(high, LARGEST, 10 * np.nanmax(list(chosen.gradients.values()))))
+    peak = np.nanmax([1, *np.concatenate(list(chosen.gradients.values()))])
+    axes.set_ylim(max(low, SMALLEST), min(high, LARGEST, 10 * peak))
     axes.legend(frameon=False)
     return figure
 

@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 from gatework.data.columns import count
 from gatework.report.measures import Array, Layer
-
-HEALTHY = "No fault was found: no stuck gates, drift or constant cells, and no vanishing or exploding gradient."
 
 _FEWEST_STEPS = 8  # over fewer, "always" and "never" say nothing
 _MANY_UNITS = 0.2  # every trained layer has a few odd ones
@@ -21,26 +19,48 @@ _EXPLODED = 100.0
 _SHORTEST_WINDOW, _WINDOW_OVER_REACH = 50, 10
 
 
-class Finding(NamedTuple):
-    kind: str  # overflow, exploding gradient, vanishing gradient, drift, dead gate, saturated, constant or long window
-    layer: str | None  # None for the model as a whole
+@dataclass(frozen=True)
+class Finding:
+    """One thing that looks wrong.
+
+    kind     overflow, exploding gradient, vanishing gradient, drift, dead gate, saturated, constant or long window
+    layer    the layer's name, or None for the model as a whole
+    message  what was seen
+    remedy   what to do about it
+    value    the gate or state in which it shows, if there is one
+    units    the units in which it shows
+    """
+
+    kind: str
+    layer: str | None
     message: str
     remedy: str
-    value: str | None = None  # the gate or state in which it shows
+    value: str | None = None
     units: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.kind.capitalize()}{f' in {self.layer}' if self.layer else ''}. {self.message}\n  {self.remedy}"
 
 
-def examine(layers: Sequence[Layer], sensitivity: Array, window: int) -> list[Finding]:
-    """The gravest first."""
-    if overflows := [finding for layer in layers for finding in _overflow(layer)]:
-        return overflows[:1]  # which spoils every layer after it, and every other measure
+def examine(layers: Sequence[Layer], sensitivity: Array, window: int, *, input_varies: bool) -> list[Finding]:
+    """The gravest first. On an input that never varies, a constant output is no fault."""
+    if broken := [finding for layer in layers for finding in _overflow(layer)]:
+        return broken[:1]  # which spoils every layer after it, and every other measure
     found = [finding for check in (_exploding, _vanishing) for layer in layers for finding in check(layer)]
-    for check in (_drift, _stuck_gates, _saturated_values, _constants):
+    for check in (_drift, _stuck_gates, _saturated_values, *[_constants] * input_varies):
         found += [each for layer in layers if layer.lengths.max() >= _FEWEST_STEPS for each in check(layer)]
     return [*found, *_long_window(sensitivity, window)]
+
+
+def overflows(found: Sequence[Finding]) -> bool:
+    return any(finding.kind == "overflow" for finding in found)
+
+
+def all_clear(layers: Sequence[Layer]) -> str:
+    """What to say where there is no finding."""
+    if layers[0].lengths.max() < _FEWEST_STEPS:
+        return f"The input is too short to judge: most faults show only in a sequence of {_FEWEST_STEPS} steps or more."
+    return "No fault was found: no stuck gates, drift or constant cells, and no vanishing or exploding gradient."
 
 
 def reach(sensitivity: Array, share: float) -> int:
@@ -52,7 +72,7 @@ def reach(sensitivity: Array, share: float) -> int:
 
 def duration(steps: float) -> str:
     if not math.isfinite(steps):
-        return "unknown" if math.isnan(steps) else "endless"
+        return "unknown" if math.isnan(steps) else "too long to measure"
     return f"{steps:,.{1 if steps < 9.95 else 0}f} steps"
 
 
@@ -93,7 +113,7 @@ def _vanishing(layer: Layer) -> Iterator[Finding]:
             f"From lag {gone} on, less than a thousandth of the gradient is left in any state, so the layer can hardly "
             "learn from anything further back.",
             "If the task needs longer lags, start the forget gates open: forget_bias=1 or more, or chrono= the longest "
-            "lag that matters."
+            "lag that matters. In a cell of your own, set that gate's bias_init."
             if layer.forget_products
             else "If the task needs longer lags, use a cell with a forget gate, such as an LSTM or a GRU.",
         )
@@ -108,7 +128,7 @@ def _drift(layer: Layer) -> Iterator[Finding]:
         yield Finding(
             "drift",
             layer.name,
-            f"The state {name} keeps growing in {_share(drifting)}, up to {sizes[..., drifting].max():,.0f}. Such a "
+            f"The state {name} keeps growing in {_share(drifting)}, up to {sizes[..., drifting].max():.3g}. Such a "
             "unit soon gives the same output whatever it reads, and behaves differently on longer inputs.",
             "Give the cell a forget gate or lower its bias; coupled=True bounds an LSTM's state. Or mark where each "
             "episode starts, with resets=.",

@@ -13,14 +13,22 @@ from gatework.report.job_data import EXCERPTS
 
 
 def inspect(
-    model: Path, data: Source, window: Window, *, layer: str | None, columns: Sequence[str], vocabulary: Path | None
+    model: Path,
+    data: Source,
+    window: Window,
+    *,
+    layer: str | None = None,
+    columns: Sequence[str] = (),
+    decimal: str | None = None,
+    vocabulary: Path | None = None,
 ) -> tuple[Analysis, Excerpt]:
     contents = _models.read(model, layer, {})
     if (contents.job or {}).get("name") in tuple(EXCERPTS):
-        if columns or vocabulary:
-            raise ValueError(f"{model} knows how to read its data. Drop --{'column' if columns else 'vocabulary'}")
+        for flag, value in {"column": columns, "decimal": decimal, "vocabulary": vocabulary}.items():
+            if value:
+                raise ValueError(f"{model} knows how to read its data. Drop --{flag}")
         job = Job.load(model)
         excerpt = EXCERPTS[job.name](job, data, window)
     else:
-        excerpt = plain_data.excerpt(_models.chain_in(contents, model), data, window, columns, vocabulary)
+        excerpt = plain_data.excerpt(_models.chain_in(contents, model), data, window, columns, decimal, vocabulary)
     return analyse_call(excerpt.model, excerpt.call, excerpt.window, excerpt.main, excerpt.grid_axis), excerpt

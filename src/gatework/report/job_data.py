@@ -18,7 +18,6 @@ from gatework.nn import ctc_beam_search
 from gatework.report.excerpt import Alignment, Axis, Excerpt, Window, describe_examples
 
 _CPU = torch.device("cpu")
-_ANY_WINDOW = 1  # for a job that chooses its own, where advice to shorten it would be of no use
 _VISIBLE = 0.05  # a character that is never likelier gets no row in a CTC alignment
 
 
@@ -36,11 +35,12 @@ def _forecast(job: Forecaster, data: Source, window: Window) -> Excerpt:
                 raise ValueError(f"the model reads {recipe.window:,} steps, so --start can be at most {latest:,}")
         origins.append(np.flatnonzero(~np.isnan(panel.series[row].target[: origin + 1]))[-1])
     shown = [(panel.series[row], origin + offsets) for row, origin in zip(rows, origins, strict=True)]
+    targets = [np.append(each.target, np.nan)[steps.clip(-1, len(each.target)), None] for each, steps in shown]
     axis = Axis(
         [panel.name(series) for series, _ in shown],
         [panel.times(series, steps).astype(str).tolist() for series, steps in shown],
-        series=[np.append(each.target, np.nan)[steps.clip(-1, len(each.target)), None] for each, steps in shown],
-        channels=[str(panel.layout.target)],
+        series=[np.where(np.c_[offsets <= 0, offsets >= 0], target, np.nan) for target in targets],
+        channels=[str(panel.layout.target), "what followed, unseen"],
     )
     note = (
         f"One forecast a series: the layer reads {recipe.window:,} steps, then runs on through {recipe.horizon:,} "
@@ -49,7 +49,7 @@ def _forecast(job: Forecaster, data: Source, window: Window) -> Excerpt:
     )
     batch = windows.cut(windows.timeline.starts[rows] + origins, _CPU)
     notes = [note, describe_examples(rows, len(lengths))]
-    return Excerpt(job.network, lambda: job.network(batch), axis, notes, _ANY_WINDOW)
+    return Excerpt(job.network, lambda: job.network(batch), axis, notes)
 
 
 def _classify(job: Classifier, data: Source, window: Window) -> Excerpt:
@@ -67,7 +67,7 @@ def _classify(job: Classifier, data: Source, window: Window) -> Excerpt:
     batch = job._batch(encoded, np.arange(len(chosen)))
     answers = job.classes_[job.network(*batch).argmax(1).numpy()]
     titles = [f"example {row:,}, labelled {answer} by the model" for row, answer in zip(chosen, answers, strict=True)]
-    return Excerpt(job.network, lambda: job.network(*batch), Axis(titles, **along), [note], _ANY_WINDOW)
+    return Excerpt(job.network, lambda: job.network(*batch), Axis(titles, **along), [note])
 
 
 def _tag(job: Tagger, data: Source, window: Window) -> Excerpt:
@@ -78,7 +78,7 @@ def _tag(job: Tagger, data: Source, window: Window) -> Excerpt:
     alphabet = np.array(["\ufffd", *job.facts["characters"]])
     spelt = [alphabet[row[:n]].tolist() for row, n in zip(batch.characters.numpy(), batch.word_lengths, strict=True)]
     axis, spelling = Axis(_titles(chosen), sentences, " "), {"spelling": Axis(labels=spelt, joiner="")}
-    return Excerpt(job.network, lambda: job.network(batch), axis, [note], _ANY_WINDOW, "sentence", spelling)
+    return Excerpt(job.network, lambda: job.network(batch), axis, [note], "sentence", spelling)
 
 
 def _language(job: LanguageModel, data: Source, window: Window) -> Excerpt:
@@ -88,7 +88,7 @@ def _language(job: LanguageModel, data: Source, window: Window) -> Excerpt:
     chosen, note = window.cut(1, lambda _: len(tokens))
     text = tokens[chosen[0]]
     x = torch.from_numpy(job._vocabulary.encode(text))[None]
-    return Excerpt(job.network, lambda: job.network(x), Axis(**_text([text], job.unit)), [note], _ANY_WINDOW)
+    return Excerpt(job.network, lambda: job.network(x), Axis(**_text([text], job.unit)), [note])
 
 
 def _translate(job: Translator, data: Source, window: Window) -> Excerpt:
@@ -112,7 +112,6 @@ def _translate(job: Translator, data: Source, window: Window) -> Excerpt:
         lambda: job.network(x, y, lengths, written),
         Axis(_titles(chosen), **_text(sources, reading.unit)),
         [note, "Each of the decoder's steps is named after what it writes; ∎ is the end."],
-        _ANY_WINDOW,
         other_axes={"decoder": Axis(_titles(chosen), **_text(outputs, writing.unit))},
         alignments=alignments,
     )
@@ -135,9 +134,7 @@ def _transcribe(job: Transcriber, data: Source, window: Window) -> Excerpt:
         titles.append(f"{listing.names[row]} → {''.join(classes[found[0].tokens])}")
         alignments.append(Alignment(titles[-1], classes[shown].tolist(), [], chances[shown]))
     axis = Axis(titles, series=[each[:, ::-1] if job.facts["medium"] == "image" else each for each in pictures])
-    return Excerpt(
-        job.network, lambda: job.network(x, lengths), axis, [note], _ANY_WINDOW, alignments=alignments, grid_axis=0
-    )
+    return Excerpt(job.network, lambda: job.network(x, lengths), axis, [note], alignments=alignments, grid_axis=0)
 
 
 def _titles(rows: dict[int, slice]) -> list[str]:

@@ -69,7 +69,8 @@ def state_flow(run: Run, state: str, direction: int, generator: torch.Generator)
 def sensitivity(layers: Sequence[Sequence[Run]], generator: torch.Generator) -> Tensor:
     """[Q]: the mean size of the gradient of the top layer's output by the first layer's input, as a share of its peak.
 
-    The top layer is the last that depends on the first and has the same steps.
+    The top layer is the last that depends on the first and has the same steps. Where the model reads both ways, a lag
+    stands for the two steps at that distance.
     """
     first, lengths = layers[0], layers[0][0].lengths
     inputs = [run.x for run in first]
@@ -92,6 +93,7 @@ def sensitivity(layers: Sequence[Sequence[Run]], generator: torch.Generator) -> 
         else:
             break
     curve = mean.result()[:, 0]
+    curve[1:] *= len(sides)
     return curve / curve.nan_to_num(0, 0).max().clamp(min=torch.finfo(curve.dtype).tiny)
 
 

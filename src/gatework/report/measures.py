@@ -14,17 +14,21 @@ from gatework.report.capture import Run
 
 Array = NDArray[Any]
 
-_TIMES = np.geomspace(0.01, 1e7, 1000)  # a longer memory time counts as endless
+_TIMES = np.geomspace(0.01, 1e7, 1000)  # a longer memory time counts as infinite
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Layer:
     """One direction of one layer. Steps are in the input's order; lags count back along the layer's own direction.
 
+    name, cell       such as "encoder layer 0, reverse", and "lstm"
+    reverse          whether it reads the input backwards
+    lengths          the steps in each sequence
     values           each state and recorded value: [sequences, steps, units], zero in the padding
     gradients        for each state, the size of its gradient by itself at each lag: [lags], 1 at lag 0
     forget_products  the same through the forget gates alone, for the states that have them
-    memory_times     for each unit of the state `memory_state`, the steps in which its content fades to 1/e
+    memory_times     for each unit of the state `memory_state`, the steps in which its content fades to 1/e; infinite
+                     if that is too long to measure
     """
 
     name: str

@@ -34,7 +34,7 @@ def packed(data: bytes) -> Markup:
 
 def render(name: str, title: str, data: Any, arrays: bytes = b"", **values: object) -> str:
     """The page assets/NAME.html, filled with `values`. Its script's `main` is given `data` and `arrays`."""
-    return fill(
+    page = fill(
         asset("page.html"),
         title=title,
         version=__version__,
@@ -45,6 +45,7 @@ def render(name: str, title: str, data: Any, arrays: bytes = b"", **values: obje
         data=packed(json.dumps(_plain(data), allow_nan=False, separators=(",", ":")).encode()),
         arrays=packed(arrays),
     )
+    return page.encode(errors="replace").decode()  # a file's name, and so a title, need not be valid Unicode
 
 
 @cache

@@ -1,33 +1,35 @@
 """A file of inputs for a bare network, which knows its input's width and nothing else about it."""
 
 import json
+import re
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
 
-from gatework.data.columns import as_text, count, listing, quote, words
+from gatework.data.columns import Column, as_text, count, listing, quote, words
 from gatework.data.numbers import to_numbers
 from gatework.data.ragged import Ragged
 from gatework.data.source import Source
 from gatework.data.tables import find_column
 from gatework.data.text import split
-from gatework.nn.chains import module_of
-from gatework.report.analysis import as_input
+from gatework.report.analysis import chain_call
 from gatework.report.excerpt import Axis, Excerpt, Window
 from gatework.report.measures import Array
 from gatework.runtime.chain import Chain
 
 _INDEX_WORDS = {"date", "time", "timestamp", "datetime", "index", "step"}
+_NUMBER = r"[-+−]?(?:[0-9.]*,|[0-9,]*\.?)[0-9]+\.?(?:[eE][-+]?[0-9]+)?"  # which 01.02.2024 is not
 
 
-def excerpt(chain: Chain, data: Source, window: Window, columns: Sequence[str], vocabulary: Path | None) -> Excerpt:
+def excerpt(
+    chain: Chain, data: Source, window: Window, columns: Sequence[str], decimal: str | None, vocabulary: Path | None
+) -> Excerpt:
     tokens, width = chain.tokens, chain.widths[0]
-    if columns and (vocabulary or data.path.suffix.lower() == ".npy"):
-        raise ValueError(f"{data} is not read as a table, so it has no columns. Drop --column")
+    if (columns or decimal) and (vocabulary or data.path.suffix.lower() == ".npy"):
+        raise ValueError(f"{data} is not read as a table. Drop --{'column' if columns else 'decimal'}")
     notes: list[str] = []
     names: list[str] = []
     labels: list[str] = []
@@ -41,7 +43,7 @@ def excerpt(chain: Chain, data: Source, window: Window, columns: Sequence[str], 
     else:
         if tokens and data.path.suffix.lower() == ".txt":
             raise ValueError("the model takes numbered tokens. To give it text, name their JSON file with --vocabulary")
-        values, labels, names = _read_table(data, width, columns, notes)
+        values, labels, names = _read_table(data, width, columns, decimal, notes)
 
     chosen, note = window.cut(len(values), lambda _: values.shape[1])
     parts = [np.asarray(values[row, steps], np.float64) for row, steps in chosen.items()]
@@ -55,8 +57,8 @@ def excerpt(chain: Chain, data: Source, window: Window, columns: Sequence[str], 
                 f"{place}{f' of example {row:,}' if len(values) > 1 else ''} is not {needed}. "
                 "Mend it, or leave it out with --start and --steps"
             )
-    model, (padded, lengths) = module_of(chain), Ragged(parts).padded(np.arange(len(parts)))
-    x = as_input(padded[..., 0].astype(np.int64) if tokens else padded, model)
+    padded, lengths = Ragged(parts).padded(np.arange(len(parts)))
+    model, call = chain_call(chain, padded[..., 0] if tokens else padded, lengths)
     axis = Axis(
         [f"example {row:,}" for row in chosen],
         [labels[steps] for steps in chosen.values()] if labels else (),
@@ -64,7 +66,8 @@ def excerpt(chain: Chain, data: Source, window: Window, columns: Sequence[str], 
         parts if joiner is None else (),
         names,
     )
-    return Excerpt(model, lambda: model(x, torch.from_numpy(lengths)), axis, [*notes, note])
+    # Examples of one length are the windows that the model is given. One long series says nothing of them.
+    return Excerpt(model, call, axis, [*notes, note], window=values.shape[1] if len(values) > 1 else 1)
 
 
 def _read_array(data: Source, width: int, *, are_tokens: bool) -> Array:
@@ -81,7 +84,7 @@ def _read_array(data: Source, width: int, *, are_tokens: bool) -> Array:
 
 
 def _read_table(
-    data: Source, width: int, columns: Sequence[str], notes: list[str]
+    data: Source, width: int, columns: Sequence[str], decimal: str | None, notes: list[str]
 ) -> tuple[Array, list[str], list[str]]:
     """The values as [1, rows, width], a label for each row, and the columns' names."""
     table = data.table(header=False)
@@ -91,13 +94,14 @@ def _read_table(
     numeric = {}
     for name in [find_column(table, column) for column in columns] or table.columns:
         try:
-            numeric[name] = to_numbers(table[name])
-        except ValueError:
-            if columns:
-                raise
+            numeric[name] = to_numbers(table[name], decimal=decimal)
+        except ValueError as error:
+            # If a column of numbers were passed over, another could take its place unnoticed.
+            if columns or _are_numbers(table[name]).mean() > 0.5:
+                raise ValueError(re.sub(r" If [^.]*--missing\.", " Mend them.", str(error))) from None
     if not columns:
         numeric = {name: read for name, read in numeric.items() if np.isfinite(read[0]).any()}
-        if len(numeric) > width:
+        if len(table.columns) > width:
             numeric = {name: read for name, read in numeric.items() if not _is_index(name, read[0])}
     names = list(map(str, numeric))
     if len(names) != width:
@@ -108,10 +112,15 @@ def _read_table(
         )
     notes += [note for _, its_notes in numeric.values() for note in its_notes]
     notes.append(f"The model reads {listing(names, 8)}, without any scaling.")
+    first = table.columns[0]
     labels = [f"row {number:,}" for number in table.index]
-    if (first := table.columns[0]) not in numeric:
+    if first not in numeric:
         labels = [f"{row} ({text:.40})" for row, text in zip(labels, as_text(table[first]), strict=True)]
     return np.stack([values for values, _ in numeric.values()], 1)[None], labels, names
+
+
+def _are_numbers(cells: Column) -> Array:
+    return as_text(cells).str.fullmatch(_NUMBER).to_numpy(bool)
 
 
 def _is_index(name: Hashable, values: Array) -> bool:
@@ -119,12 +128,13 @@ def _is_index(name: Hashable, values: Array) -> bool:
 
 
 def _is_headless(table: pd.DataFrame) -> bool:
-    """Whether the first row is numbers too, and not the 0, 1, 2 with which pandas names an array's columns."""
-    try:
-        first = to_numbers(table.iloc[0])[0]
-    except ValueError:
+    """Whether the first row is numbers too, perhaps after a time, and not the 0, 1, 2 by which pandas names columns."""
+    cells = as_text(table.iloc[0].astype(object))
+    if len(cells) > 1 and cells.tolist() == list(map(str, range(len(cells)))):
         return False
-    return bool(np.isfinite(first).all()) and (len(first) == 1 or not np.array_equal(first, np.arange(len(first))))
+    starts_as_data = bool(re.match(r"[-+−]?[.,]?[0-9]", cells.iloc[0]))
+    is_number = _are_numbers(cells)
+    return starts_as_data and bool(is_number.any() and (is_number | (cells == ""))[1:].all())
 
 
 def _read_tokens(data: Source, vocabulary: Path, notes: list[str]) -> tuple[Array, list[str], str]:

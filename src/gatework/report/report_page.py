@@ -3,6 +3,7 @@
 import os
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from gatework.report.page import Markup, asset, fill, render
 
 _LEVELS = (255, 128, 64, 32, 16)  # to which each unit's range is rounded: the finest that fit in `_ARRAY_BYTES`
 _ARRAY_BYTES = 5_500_000  # compressed; with plotly.js, and in base 64, that is under 10 MB
+_MOST_VALUES = 64_000_000
 _NOT_FINITE = 255
 _MOST_LINES = 12  # more channels are drawn as a picture
 
@@ -39,8 +41,14 @@ def write_report(
         if (found := list(map(len, texts))) != lengths:
             raise ValueError(f"tokens must name every step: the sequences have {lengths!s:.80}, not {found!s:.80}")
         axis = Axis(labels=texts, joiner="" if all(len(token) == 1 for text in texts for token in text) else " ")
+    elsewhere = {
+        layer._path: Axis()
+        for layer in analysis.layers
+        if layer._path in analysis._decoders or layer.lengths.tolist() != lengths
+    }
+    page = report_page(analysis, title, axis, other_axes=elsewhere)
     with atomic_path(path) as draft:
-        draft.write_text(report_page(analysis, title, axis), "utf-8", "replace")
+        draft.write_text(page, "utf-8")
 
 
 def report_page(
@@ -51,13 +59,20 @@ def report_page(
     other_axes: Mapping[str, Axis] | None = None,
     alignments: Sequence[Alignment] = (),
 ) -> str:
+    values = sum(int(each.lengths.sum()) * value.shape[2] for each in analysis.layers for value in each.values.values())
+    if values > _MOST_VALUES:
+        raise ValueError(
+            f"a page holds {_MOST_VALUES:,} values of gates and states at most, and this would have {values:,}. "
+            "Give the model fewer steps (--steps)"
+        )
     arrays, axes, first = _Arrays(), {"": axis, **(other_axes or {})}, analysis.layers[0]
     data = {
         "layers": [_layer(layer, layer._path if layer._path in axes else "", arrays) for layer in analysis.layers],
         "axes": {path: _axis(each, arrays) for path, each in axes.items()},
         "sensitivity": analysis.sensitivity,
         "reach": analysis.reach(),
-        "findings": [finding._asdict() for finding in analysis.findings],
+        "findings": list(map(asdict, analysis.findings)),
+        "overflows": findings.overflows(analysis.findings),
         "alignments": [each._asdict() | {"weights": arrays.add(each.weights)} for each in alignments],
     }
     levels, rounded = arrays.rounded()
@@ -75,6 +90,7 @@ def report_page(
         )
         for index, finding in enumerate(analysis.findings)
     ]
+    all_clear = fill('<p class="healthy">$text</p>', text=findings.all_clear(analysis.layers))
     return render(
         "report",
         title,
@@ -84,9 +100,10 @@ def report_page(
         summary=size + (f" in {len(first.lengths):,} sequences." if len(first.lengths) > 1 else "."),
         notes=" ".join(filter(None, notes)),
         reach=count(analysis.reach(), "step"),
+        lags=f"{len(analysis.sensitivity) - 1:,}",
         typical=findings.duration(float(np.median(times))),
         longest=findings.duration(times.max()),
-        findings=Markup("".join(cards)) if cards else fill('<p class="healthy">$text</p>', text=findings.HEALTHY),
+        findings=Markup("".join(cards)) if cards else all_clear,
         levels=levels,
     )
 

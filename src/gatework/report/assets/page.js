@@ -38,7 +38,7 @@ function line(name, y, color, dash = "solid", more = {}) {
 
 function draw(id, traces, layout) {
   const font = { family: getComputedStyle(document.body).fontFamily, size: isNarrow() ? 11 : 13, color: "#3b4452" };
-  const legend = { orientation: "h", x: 0, xref: isNarrow() ? "container" : "paper", y: 1.02, yanchor: "bottom", traceorder: "normal" };
+  const legend = { orientation: "h", x: 0, y: 1.02, yanchor: "bottom", traceorder: "normal" };
   const shared = { font, legend, margin: { l: 8, r: 12, t: 12, b: 8 }, hoverlabel: { namelength: -1 } };
   const plot = Object.assign(byId(id), { role: "img" });
   plot.style.height = `${layout.height}px`;

@@ -75,15 +75,16 @@ function drawHeat() {
     y: rowOf(value, unit), yaxis: "y3", mode: "lines", line: { color: RED, width: 1.4 }, showlegend: false,
     customdata: captions, hovertemplate: "%{customdata}<br>%{y:.3~g}<extra></extra>",
   };
-  const borders = layer.lengths.length > 64 ? [] : starts(layer.lengths).slice(1, -1);
+  const [from, to] = [-0.5, layer.steps.length - 0.5], [left, right] = view.zoom ?? [from, to];
+  const inView = starts(layer.lengths).slice(1, -1).filter((at) => at > left && at < right);
+  const borders = inView.length > byId("heat").clientWidth / 15 ? [] : inView; // any closer, they would hide the map
   const shapes = [
     { type: "rect", xref: "paper", x0: 0, x1: 1, y0: row - 0.5, y1: row + 0.5, line: { color: RED, width: 1 } },
-    ...borders.map((at) => ({ type: "line", yref: "paper", x0: at - 0.5, x1: at - 0.5, y0: 0, y1: 1, line: { color: "#1d243066", width: 1 } })),
+    ...borders.map((at) => ({ type: "line", yref: "paper", x0: at - 0.5, x1: at - 0.5, y0: 0, y1: 1, line: { color: "#1d243044", width: 1 } })),
   ];
-  const [from, to] = [-0.5, layer.steps.length - 0.5];
   draw("heat", [heat, trace, ...inputs], {
     height: (inputs.length ? 600 : 480) - (isNarrow() ? 100 : 0), shapes, showlegend: inputs[0]?.mode === "lines" && inputs.length <= PALETTE.length,
-    xaxis: axis("", { anchor: "y3", range: view.zoom ?? [from, to], minallowed: from, maxallowed: to, showgrid: false, ...ticks() }),
+    xaxis: axis("", { anchor: "y3", range: [left, right], minallowed: from, maxallowed: to, showgrid: false, ...ticks() }),
     yaxis: axis("unit", { domain: [0.21, top], type: "category", range: [units - 0.5, -0.5], nticks: 10, ticks: "", fixedrange: true }),
     yaxis2: axis("input", { domain: [0.82, 1], nticks: 4, fixedrange: true }),
     yaxis3: axis(`unit ${unit}`, { domain: [0, 0.18], nticks: 4, fixedrange: true, ...(value.isGate && { range: [-0.05, 1.05] }) }),
@@ -127,7 +128,7 @@ function drawGradients() {
   const reach = { type: "rect", yref: "paper", x0: 0, x1: data.reach, y0: 0, y1: 1, layer: "below", fillcolor: "#7b849422", line: { width: 0 } };
   draw("gradients", traces, {
     height: 380, hovermode: "x unified", shapes: isMain ? [reach] : [], showlegend: true,
-    xaxis: axis(isMain ? "lag, in steps (shaded: 90% of the sensitivity)" : "lag, in steps", { range: [0, last + 1] }),
+    xaxis: axis(isMain ? "lag (shaded: 90% of sensitivity)" : "lag", { range: [0, last + 1] }),
     yaxis: axis("size of the gradient", {
       type: "log", range: [Math.log10(low) - 0.2, Math.log10(high) + 0.3],
       exponentformat: "power", dtick: Math.ceil(Math.log10(high / low) / 6),
@@ -142,14 +143,17 @@ function drawMemory() {
     color: order.map((each) => (isPicked(each) ? RED : BLUE)), size: order.map((each) => (isPicked(each) ? 12 : 6)),
     symbol: times.map((time) => (time > longest ? "triangle-up" : "circle")), line: { width: 0 }, opacity: 1,
   };
+  const y = times.map((time) => Math.min(Math.max(time, 0.1), longest));
+  const [low, high] = [Math.log10(Math.min(y.at(-1), 1)), Math.log10(Math.max(y[0], 5))];
+  const tickvals = range(9).flatMap((power) => (high - low > 3 ? [1] : [1, 2, 5]).map((digit) => (digit * 10 ** power) / 10));
   const trace = {
-    y: times.map((time) => Math.min(Math.max(time, 0.1), longest)), mode: "markers", marker, customdata: order,
-    text: times.map((time) => (isFinite(time) ? `${+time.toPrecision(3)} steps` : "endless")),
+    y, mode: "markers", marker, customdata: order,
+    text: times.map((time) => (isFinite(time) ? `${+time.toPrecision(3)} steps` : "too long to measure")),
     hovertemplate: "unit %{customdata}: %{text}<extra></extra>",
   };
   draw("memory", [trace], {
     height: 380, xaxis: axis(`units of ${literal(layer.memoryState)}, longest memory first`),
-    yaxis: axis("steps", { type: "log", minorloglabels: "complete" }),
+    yaxis: axis("steps", { type: "log", range: [low - 0.1, high + 0.1], tickvals, ticktext: tickvals.map(String) }),
   });
 }
 
@@ -215,6 +219,7 @@ function main(...given) {
     view.zoom = "xaxis.range[0]" in change ? [change["xaxis.range[0]"], change["xaxis.range[1]"]] : null;
     drawHeat();
   });
+  byId("tiles").hidden = byId("flow-section").hidden = data.overflows;
   byId("alignment-section").hidden = !data.alignments.length;
   if (data.alignments.length) drawAlignment();
 }
