@@ -160,7 +160,7 @@ class Job(Generic[Network]):
         """A batch-first layer of the job's cell."""
         if self._saved_cell:  # which has no initial values; the file's weights take their place
             return Recurrent(self._saved_cell, input_size, hidden_size, batch_first=True, device="meta", **options)
-        cell = getattr(cells, self.cell) if isinstance(self.cell, str) else self.cell
+        cell = cast(Cell, getattr(cells, self.cell) if isinstance(self.cell, str) else self.cell)
         try:
             return Recurrent(cell, input_size, hidden_size, batch_first=True, **options)
         except ValueError:
