@@ -126,7 +126,7 @@ def test_a_file_too_short_for_its_text_is_left_out_or_stretched(songs, monkeypat
 
 
 def test_dense_writing_is_downsampled_less(lines):
-    strides = [Transcriber(**SMALL, steps=1).fit([(lines[0][0], "ab" * n)]).facts["stride"] for n in (1, 11, 25)]
+    strides = [Transcriber(**SMALL, steps=1).fit([(lines[0][0], "ab" * n)])._facts["stride"] for n in (1, 11, 25)]
     assert strides == [4, 2, 1]
 
 

@@ -1,5 +1,6 @@
 """Regularly spaced series, and the times of their steps."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,6 +45,10 @@ class Panel:
     def name(self, series: Series) -> str:
         pairs = zip(self.layout.ids, series.key, strict=True)
         return ", ".join(f"{column}={value}" for column, value in pairs) or str(self.layout.target)
+
+    def identity(self, series: Series) -> str:
+        """What a saved model knows a series by, however a later table spells its columns or types its ids."""
+        return json.dumps([str(int(i) if isinstance(i, float) and i.is_integer() else i) for i in series.key])
 
     def times(self, series: Series, steps: ArrayLike) -> "pd.Index[Any]":
         """The times of any steps, before the start and after the end too, as a local clock shows them."""

@@ -24,6 +24,8 @@ from gatework.runtime.model_file import FilePath, understanding
 
 Network = TypeVar("Network", bound=torch.nn.Module, default=torch.nn.Module)
 
+MAX_HIDDEN_SIZE = 8192  # an LSTM of this size takes 6 GB to train
+
 # These say how one run is carried out, not what is learnt, so neither a checkpoint nor a model file depends on them.
 _RUN_SETTINGS = ("device", "max_seconds", "checkpoint", "resume", "verbose")
 _CLASSES: dict[str, "type[Job[Any]]"] = {}  # by `name`
@@ -57,10 +59,11 @@ def is_for_grids(cell: Cell | SavedCell, size: int) -> bool:
 class Job(Generic[Network]):
     """Settings that every job takes. A size, step count or rate left at None is chosen by the job.
 
-    A job is a dataclass of its settings. Its `fit` puts what it learns from the data, apart from weights, in `facts`,
-    as JSON values; `_build` makes the network from the settings and those facts alone. Saving then needs no more code.
+    `name` is the job's, as `gatework train` takes it. `interrupted` says whether Ctrl-C cut the last `fit` short.
     """
 
+    # A job is a dataclass of its settings. `fit` puts what it learns from the data, apart from weights, in `_facts`, as
+    # JSON values; `_build` makes the network from the settings and those facts alone. Saving then needs no more code.
     name: ClassVar[str]
 
     cell: Cell | SavedCell | str = "lstm"
@@ -86,6 +89,8 @@ class Job(Generic[Network]):
         for name in ("hidden_size", "steps"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
+        if (self.hidden_size or 0) > MAX_HIDDEN_SIZE:
+            raise ValueError(f"hidden_size can be at most {MAX_HIDDEN_SIZE:,}, not {self.hidden_size:,}")
         for name in ("learning_rate", "max_seconds"):
             if getattr(self, name) is not None:
                 check_positive(name, getattr(self, name))
@@ -93,13 +98,18 @@ class Job(Generic[Network]):
             names = ", ".join(cells.__all__)
             raise ValueError(f"{self.cell!r:.60} is neither made by @gw.cell nor the name of a built-in cell: {names}")
         pick_device(self.device)
-        self.facts: dict[str, Any] = {}
+        self._facts: dict[str, Any] = {}
         self.interrupted = False
         self._network: Network | None = None
         self._saved_cell: SavedCell | None = None
 
     @property
+    def facts(self) -> dict[str, Any]:
+        return self._facts
+
+    @property
     def network(self) -> Network:
+        """The trained PyTorch module. Its layout and its inputs may change between releases."""
         self._require_trained()
         return cast(Network, self._network)
 
@@ -121,7 +131,7 @@ class Job(Generic[Network]):
                 "name": self.name,
                 "cell": self.cell if isinstance(self.cell, str) else None,
                 "settings": self._settings(),
-                "facts": self.facts,
+                "facts": self._facts,
             }
             saving.write(path, network, job)
 
@@ -143,7 +153,7 @@ class Job(Generic[Network]):
             settings = {name: value for name, value in job["settings"].items() if name not in _RUN_SETTINGS}
             model: Self = make(**settings, cell=job["cell"] or cell, device=device, verbose=verbose)
             # Even a built-in cell runs as it was saved, whatever a later release makes of its name.
-            model.facts, model._saved_cell = dict(job["facts"]), cell
+            model._facts, model._saved_cell = dict(job["facts"]), cell
             try:
                 network = model._build()
             except (RuntimeError, MemoryError, AssertionError) as error:  # how torch refuses some sizes
@@ -177,7 +187,7 @@ class Job(Generic[Network]):
 
     def _say(self, *messages: str) -> None:
         """Notes outside training, a line each; within it, the session says things."""
-        if messages and self.verbose and is_leader():
+        if any(messages) and self.verbose and is_leader():
             print(*messages, sep="\n", file=sys.stderr)
 
     def _settings(self) -> dict[str, Any]:

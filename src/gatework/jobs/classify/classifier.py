@@ -70,7 +70,7 @@ class Classifier(Job[ClassifyNetwork]):
             kept, held = hold_out(keys, self.seed, one_in=10, fewest=_FEWEST_TO_VALIDATE, most=2_000, classes=targets)
             seen = [examples.inputs[row] for row in kept]
             encoding = TextEncoding.choose(seen, self.unit) if examples.are_texts else SeriesEncoding.choose(seen)
-            self.facts = {
+            self._facts = {
                 "roles": asdict(replace(examples.roles, classes=classes.tolist())),
                 "text" if examples.are_texts else "series": asdict(encoding),
                 "commonest": int(np.bincount(targets).argmax()),
@@ -108,7 +108,7 @@ class Classifier(Job[ClassifyNetwork]):
         right = pd.Series(classes[self._probabilities(examples).argmax(axis=1)] == truth)
         return {
             "accuracy": float(right.mean()),
-            "baseline_accuracy": float(np.mean(truth == classes[self.facts["commonest"]])),
+            "baseline_accuracy": float(np.mean(truth == classes[self._facts["commonest"]])),
             "balanced_accuracy": float(right.groupby(truth).mean().mean()),
             "examples": len(truth),
         }
@@ -122,7 +122,7 @@ class Classifier(Job[ClassifyNetwork]):
         """The labels that training had, sorted."""
         if self._network is None:  # scikit-learn asks with hasattr
             raise AttributeError("this Classifier has not been trained, so it has no classes_; call fit")
-        return np.array(self.facts["roles"]["classes"])
+        return np.array(self._facts["roles"]["classes"])
 
     def __sklearn_is_fitted__(self) -> bool:
         return self._network is not None
@@ -135,16 +135,16 @@ class Classifier(Job[ClassifyNetwork]):
 
     @property
     def _encoding(self) -> TextEncoding | SeriesEncoding:
-        return TextEncoding(**self.facts["text"]) if "text" in self.facts else SeriesEncoding(**self.facts["series"])
+        return TextEncoding(**self._facts["text"]) if "text" in self._facts else SeriesEncoding(**self._facts["series"])
 
     def _build(self) -> ClassifyNetwork:
-        classes = len(Roles(**self.facts["roles"]).classes)
+        classes = len(Roles(**self._facts["roles"]).classes)
         return ClassifyNetwork(self._encoding, classes, self._recurrent, self.hidden_size or 64)
 
     def _read(self, data: Any, labels: Any = None, *, labelled: bool = False) -> Examples:
         self._require_trained()
-        examples = read_examples(data, labels, Roles(**self.facts["roles"]), labelled=labelled)
-        if examples.are_texts != ("text" in self.facts):
+        examples = read_examples(data, labels, Roles(**self._facts["roles"]), labelled=labelled)
+        if examples.are_texts != ("text" in self._facts):
             learnt, given = ("series", "texts") if examples.are_texts else ("texts", "series")
             raise ValueError(f"The model learnt from {learnt}, but these are {given}.")
         self._say(*examples.notes)
@@ -209,7 +209,7 @@ class Classifier(Job[ClassifyNetwork]):
         train(session, network, epoch, loss, schedule, validate=validate if len(held) else None)
         if len(held):
             right = np.mean(self._logits(inputs, held).argmax(1).numpy() == targets[held])
-            trivial = np.mean(targets[held] == self.facts["commonest"])
+            trivial = np.mean(targets[held] == self._facts["commonest"])
             session.say(
                 f"Of {len(held):,} held-out examples, {right:.1%} are right; the commonest label gets {trivial:.1%}."
             )

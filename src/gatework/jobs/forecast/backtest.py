@@ -99,7 +99,7 @@ class Backtest:
         return scores | {"origins": len(self.origins), "points": int(known.sum())}
 
     def sample(self, panel: Panel, widening: float) -> dict[str, Sample]:
-        """For the plot, by each series' name."""
+        """For the plot, by each series' identity."""
         line, horizon, samples = self.windows.timeline, self.windows.recipe.horizon, {}
         bounds = with_interval(self.windows, self.origins, self.outputs, widening)
         bounds[:, ~self.windows.before(self.origins, self.ends)] = np.nan
@@ -109,7 +109,7 @@ class Backtest:
                 if not chosen or self.origins[place] + horizon <= self.origins[chosen[0]]:
                     chosen.insert(0, int(place))
             steps = line.steps[self.windows.ahead(self.origins[chosen])]
-            samples[panel.name(series)] = Sample(panel.times(series, steps.ravel()), bounds[:, chosen])
+            samples[panel.identity(series)] = Sample(panel.times(series, steps.ravel()), bounds[:, chosen])
         return samples
 
     def _seasonal_naive(self, season: int) -> Floats:

@@ -21,6 +21,7 @@ from gatework.jobs.forecast.recipe import Recipe, typical_length
 from gatework.jobs.forecast.windows import Windows
 
 MAX_HORIZON = 10_000
+MAX_STEPS = 10_000_000  # of all series, with their gaps and a horizon each
 _READING = ("target", "time", "ids", "past", "future", "missing", "decimal", "date_format")
 _COLUMNS = ("forecast", "lower", "upper")
 
@@ -78,7 +79,7 @@ class Forecaster(Job[ForecastNetwork]):
         warm_up = np.clip(lengths // 2, 1, max(recipe.window, recipe.naive_season or 0))
         starts = warm_up.copy()
         for index, series in enumerate(panel.series):
-            if (last := self.facts["last_ticks"].get(panel.name(series))) is not None:
+            if (last := self._facts["last_ticks"].get(panel.identity(series))) is not None:
                 seen = (last - series.start) // panel.frequency.step + 1
                 starts[index] = min(seen, lengths[index]) if seen > 0 else warm_up[index]
         if is_seen := bool((starts >= lengths).all()):
@@ -88,7 +89,7 @@ class Forecaster(Job[ForecastNetwork]):
             raise ValueError("there is nothing to score: a series needs some history, and known values after it")
         if is_seen:
             warnings.warn("the data has no step newer than those trained on, so these scores flatter", stacklevel=2)
-        return Backtest.run(self.network, windows, origins, lengths).scores(self.facts["widening"])
+        return Backtest.run(self.network, windows, origins, lengths).scores(self._facts["widening"])
 
     def plot(self, frame: pd.DataFrame, path: str | os.PathLike[str], future: pd.DataFrame | None = None) -> None:
         """Draw the history, the backtest, the forecast and its interval, as a .png, .svg or .pdf file."""
@@ -98,11 +99,11 @@ class Forecaster(Job[ForecastNetwork]):
     def scores(self) -> dict[str, float]:
         """The backtest's scores, named as by `evaluate`. Empty if no held-out step could be forecast."""
         self._require_trained()
-        return dict(self.facts["scores"])
+        return dict(self._facts["scores"])
 
     @property
     def _recipe(self) -> Recipe:
-        return Recipe(**self.facts["recipe"])
+        return Recipe(**self._facts["recipe"])
 
     def _layout(self) -> Layout:
         return Layout.from_json({name: getattr(self, name) for name in _READING})
@@ -115,10 +116,11 @@ class Forecaster(Job[ForecastNetwork]):
 
     def _read(self, frame: pd.DataFrame, future: pd.DataFrame | None = None) -> Panel:
         self._require_trained()
-        layout, frequency = Layout.from_json(self.facts["layout"]), Frequency.from_json(self.facts["frequency"])
+        layout, frequency = Layout.from_json(self._facts["layout"]), Frequency.from_json(self._facts["frequency"])
         if future is not None and not layout.future:
             raise ValueError("this model was trained without future columns, so it has no use for future values")
         panel = to_panel(frame, layout, frequency, ahead=future)
+        _check_size(panel, self.horizon)
         self._say("\n".join(panel.notes))
         return panel
 
@@ -131,14 +133,14 @@ class Forecaster(Job[ForecastNetwork]):
             first, tested = fitting.backtest()
             kept = fitting.refit(first, tested.share)
             self._network, self._backtest = kept.network, tested.samples
-            self.facts = {
+            self._facts = {
                 "recipe": asdict(kept.recipe),
                 "layout": panel.layout.to_json(),
                 "frequency": panel.frequency.to_json(),
                 "widening": tested.widening,
                 "scores": tested.scores,
                 "last_ticks": {
-                    panel.name(series): int(series.start + (len(series.target) - 1) * panel.frequency.step)
+                    panel.identity(series): int(series.start + (len(series.target) - 1) * panel.frequency.step)
                     for series in panel.series
                 },
             }
@@ -148,8 +150,9 @@ class Forecaster(Job[ForecastNetwork]):
         for name in (*panel.layout.ids, panel.time_name):
             if name in _COLUMNS:
                 raise ValueError(f"the column {quote(name)} would clash with the forecast's own; rename it")
+        _check_size(panel, self.horizon)
         if length < FEWEST_STEPS:
-            raise ValueError(f"a series needs {FEWEST_STEPS} steps to learn from, but this data has {length} a series")
+            raise ValueError(f"a series needs {FEWEST_STEPS} steps to learn from, and those here have only {length}")
         if self.horizon > 2 * length:
             raise ValueError(
                 f"{count(length, 'step')} cannot support a horizon of {self.horizon}; ask for {2 * length} at most"
@@ -166,12 +169,20 @@ class Forecaster(Job[ForecastNetwork]):
         lengths = panel.lengths
         windows = Windows(panel, self._recipe, lengths)
         origins = windows.timeline.starts + lengths - 1
-        return with_interval(windows, origins, run_network(self.network, windows, origins), self.facts["widening"])
+        return with_interval(windows, origins, run_network(self.network, windows, origins), self._facts["widening"])
 
     def _plot(self, panel: Panel, path: str | os.PathLike[str]) -> None:
         from gatework.jobs.forecast.plot import draw  # matplotlib is slow to import
 
         draw(panel, self._forecast(panel), self._backtest, self.level, path)
+
+
+def _check_size(panel: Panel, horizon: int) -> None:
+    if (steps := int((panel.lengths + horizon).sum())) > MAX_STEPS:
+        raise ValueError(
+            f"the series and their forecasts come to {steps:,} steps, and the limit is {MAX_STEPS:,}; use fewer series, "
+            "coarser steps, a shorter horizon or only the newer rows"
+        )
 
 
 def check_future(panel: Panel, horizon: int) -> None:

@@ -46,7 +46,7 @@ def draw(
             steps = np.arange(max(end - max(_HORIZONS_SHOWN * horizon, 100), 0), end)
             times = panel.times(series, steps)
             axes.plot(times, series.target[steps], ".-", color="0.25", linewidth=1, markersize=2, label="history")
-            if sample := backtest.get(panel.name(series)):
+            if sample := backtest.get(panel.identity(series)):
                 for place in range(sample.bounds.shape[1]):
                     ahead = sample.times[place * horizon : (place + 1) * horizon]
                     if times[0] <= ahead[0] <= times[-1]:

@@ -19,7 +19,7 @@ _LONGEST_WINDOW = 64  # anything older arrives through the profiles and running 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Every field is a JSON value. Series go by `Panel.name`."""
+    """Every field is a JSON value. Series go by `Panel.identity`."""
 
     horizon: int
     window: int
@@ -80,7 +80,7 @@ def typical_length(lengths: Integers) -> int:
 def choose_recipe(panel: Panel, ends: Integers, horizon: int) -> Recipe:
     """Look at each series up to its end in `ends`, and no further."""
     used = [(series, end) for series, end in zip(panel.series, ends, strict=True) if end > 0]
-    names, targets = [panel.name(series) for series, _ in used], [series.target[:end] for series, end in used]
+    names, targets = [panel.identity(series) for series, _ in used], [series.target[:end] for series, end in used]
     length, step = typical_length(ends), panel.frequency.seconds
     seasons = choose_seasons(targets, panel.frequency.seasons, length)
     timeline = Timeline([end for _, end in used])
@@ -164,6 +164,8 @@ def _choose_power(targets: Sequence[Floats], season: int) -> float:
         blocks = blocks[np.isnan(blocks).mean(axis=1) < 0.3]
         blocks = blocks[np.nanmax(blocks, axis=1) > np.nanmin(blocks, axis=1)]
         if len(blocks) >= 3:
+            blocks = blocks / np.nanmax(blocks)  # or the squares of tiny values would vanish
+            blocks = blocks[np.nanstd(blocks, axis=1) > 0]
             logs = np.log([np.nanmean(blocks, axis=1), np.nanstd(blocks, axis=1)])
             stretches.append(logs - logs.mean(axis=1, keepdims=True))
     level, swing = np.concatenate([np.empty((2, 0)), *stretches], axis=1)

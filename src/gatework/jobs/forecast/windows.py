@@ -38,7 +38,7 @@ class Windows:
         self.recipe, horizon = recipe, recipe.horizon
         self.timeline = line = Timeline([len(series.target) + horizon for series in panel.series])
         self.target = line.join([series.target for series in panel.series])
-        signed = np.isin([panel.name(series) for series in panel.series], recipe.signed)
+        signed = np.isin([panel.identity(series) for series in panel.series], recipe.signed)
         self._signed = signed[line.series] | (line.mean((self.target < 0).astype(float), len(line.rows)) > 0)
 
         past, future = (line.join([getattr(series, role) for series in panel.series]) for role in ("past", "future"))
@@ -120,7 +120,7 @@ def _effects(panel: Panel, recipe: Recipe, ends: Integers) -> Floats:
         return np.empty((len(panel.series), 0))
     return np.array(
         [
-            recipe.effects.get(panel.name(series)) or fit_effects(recipe, series.target[:end], series.future[:end])
+            recipe.effects.get(panel.identity(series)) or fit_effects(recipe, series.target[:end], series.future[:end])
             for series, end in zip(panel.series, ends, strict=True)
         ]
     )

@@ -67,7 +67,7 @@ class LanguageModel(Job[Sequential]):
         tokens, unknown = Vocabulary(list(known)).encode(pieces), len(pieces) - sum(known.values())
         del pieces
         with self._fitting(text) as session:
-            self.facts = {"symbols": list(known), "counts": [unknown, *known.values()]}
+            self._facts = {"symbols": list(known), "counts": [unknown, *known.values()]}
             rare = f" Rarer ones, {unknown / len(tokens):.1%} of the text, count as one unknown." if unknown else ""
             session.say(f"Found {count(len(tokens), self.unit)}, and will learn {len(known):,} different ones.{rare}")
             self._train(session, Split.of(tokens))
@@ -109,7 +109,7 @@ class LanguageModel(Job[Sequential]):
         loss = float(score(self.network, tokens[None], np.array([len(tokens)]))[0][0]) / len(answers)
         return {
             "loss": loss,
-            "baseline_loss": float(-_log_frequencies(self.facts["counts"])[answers].mean()),
+            "baseline_loss": float(-_log_frequencies(self._facts["counts"])[answers].mean()),
             "perplexity": math.exp(min(loss, 700)),
             "unknown_rate": float(np.mean(answers == UNKNOWN)),
             "tokens": len(answers),
@@ -151,7 +151,7 @@ class LanguageModel(Job[Sequential]):
     def symbols(self) -> list[str]:
         """The tokens that the network knows as 1, 2 and so on. 0 stands for any other."""
         self._require_trained()
-        return list(self.facts["symbols"])
+        return list(self._facts["symbols"])
 
     @property
     def _vocabulary(self) -> Vocabulary:
@@ -166,7 +166,7 @@ class LanguageModel(Job[Sequential]):
         return compose(text) if self.unit == "character" else split(text, self.unit)
 
     def _build(self) -> Sequential:
-        symbols, tokens, by_word = 1 + len(self.facts["symbols"]), sum(self.facts["counts"]), self.unit == "word"
+        symbols, tokens, by_word = 1 + len(self._facts["symbols"]), sum(self._facts["counts"]), self.unit == "word"
         width = 128 if by_word else 32
         recurrent = self._recurrent(width, self.hidden_size or (128 if by_word or tokens < 200_000 else 256))
         dropout = 0.3 if by_word else 0.2 if tokens < 500_000 else 0.0
@@ -183,7 +183,7 @@ class LanguageModel(Job[Sequential]):
 
     def _train(self, session: Session, text: Split) -> None:
         lanes = Lanes(self._start(session))
-        frequencies = _log_frequencies(np.bincount(text.training, minlength=len(self.facts["counts"])))
+        frequencies = _log_frequencies(np.bincount(text.training, minlength=len(self._facts["counts"])))
         with torch.no_grad():
             self.network.get_parameter("head.bias").copy_(torch.from_numpy(frequencies))
 

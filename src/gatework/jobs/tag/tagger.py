@@ -62,7 +62,7 @@ class Tagger(Job[TagNetwork]):
             session.say(f"Found {found}, and {len(names):,} tags: {listing(names, 8)}.")
             kept, held = hold_out(map(tuple, sentences), self.seed, one_in=20, fewest=_FEWEST_TO_VALIDATE, most=2_000)
             seen = [compose(token) for row in kept for token in sentences[row]]
-            self.facts = {
+            self._facts = {
                 "tags": names,
                 "words": commonest([map(str.lower, seen)], most=_MOST_WORDS),
                 "characters": commonest(seen, most=_MOST_CHARACTERS),
@@ -82,7 +82,7 @@ class Tagger(Job[TagNetwork]):
         `unknown_accuracy` covers the words that the model has no vector for, and tags such as B-PER add a `span_f1`.
         """
         self._require_trained()
-        tagged, names = to_tagged(data, tags, self.column), self.facts["tags"]
+        tagged, names = to_tagged(data, tags, self.column), self._facts["tags"]
         self._say(*tagged.notes)
         truth = np.array(list(chain.from_iterable(tagged.tags)), object)
         if not (scored := truth != "").any():
@@ -104,21 +104,21 @@ class Tagger(Job[TagNetwork]):
         return scores | {"tokens": int(scored.sum())}
 
     def _build(self) -> TagNetwork:
-        words, characters, tags = (len(self.facts[name]) for name in ("words", "characters", "tags"))
+        words, characters, tags = (len(self._facts[name]) for name in ("words", "characters", "tags"))
         return TagNetwork(words, characters, tags, self._recurrent, self.hidden_size or 96)
 
     def _read(self, data: Any) -> Tagged:
         """Sentences that need no tags."""
         self._require_trained()
-        tagged = to_tagged(data, None, self.column, known=self.facts["tags"])
+        tagged = to_tagged(data, None, self.column, known=self._facts["tags"])
         self._say(*tagged.notes)
         return tagged
 
     def _corpus(self, sentences: Any) -> Corpus:
-        return Corpus(sentences, self.facts["words"], self.facts["characters"])
+        return Corpus(sentences, self._facts["words"], self._facts["characters"])
 
     def _predict(self, tagged: Tagged) -> list[list[str]]:
-        names, pieces = self.facts["tags"], _pieces(tagged.sentences, _LONGEST_IN_PREDICTION)
+        names, pieces = self._facts["tags"], _pieces(tagged.sentences, _LONGEST_IN_PREDICTION)
         best: dict[int, list[int]] = {}
         for batch, logits in self._logits(self._corpus(pieces), np.arange(len(pieces))):
             if not logits.isfinite().all():

@@ -56,7 +56,7 @@ class Transcriber(Job[Reader]):
                 f"Read {count(len(usable), self._noun)} and held out {len(held_out):,}. "
                 f"Their texts use {count(len(self._vocabulary.symbols), 'character')}."
             )
-            least, total = torch.from_numpy(needed * self.facts["stride"]), int(pictures.lengths[training].sum())
+            least, total = torch.from_numpy(needed * self._facts["stride"]), int(pictures.lengths[training].sum())
             size = int(np.clip(20 * total / len(training), 256, 4096))
             steps = self.steps or max(_FEWEST_STEPS, min(_PASSES * total, _MOST_STEPS_READ) // size)
             network = self._start(session)
@@ -69,14 +69,14 @@ class Transcriber(Job[Reader]):
             def loss(rows: Rows) -> tuple[Tensor, float]:
                 x, lengths = _batch(pictures, rows)
                 if network.training:
-                    x, lengths = distort(x, lengths, least[rows], self.facts["medium"])
+                    x, lengths = distort(x, lengths, least[rows], self._facts["medium"])
                 logits, frames = network(x.to(session.device), lengths)
                 targets, sizes = labels.padded(rows)
                 summed = ctc_loss(logits, targets, frames, torch.from_numpy(sizes), _BLANK, "sum", batch_first=True)
                 return summed, float(np.maximum(sizes, 1).sum())
 
             # In training a short picture is stretched to fit its text, and in validation it is not.
-            held_out = held_out[-(-pictures.lengths[held_out] // self.facts["stride"]) >= needed[held_out]]
+            held_out = held_out[-(-pictures.lengths[held_out] // self._facts["stride"]) >= needed[held_out]]
 
             def validate() -> float:
                 parts = [loss(rows) for rows in sized_batches(held_out, pictures.lengths)]
@@ -104,7 +104,7 @@ class Transcriber(Job[Reader]):
         listing = self._read(data, texts, labelled=True)
         scores: dict[str, float] = {}
         ours = self._transcribe(listing)
-        for prefix, outputs in (("", ours), ("baseline_", [self.facts["commonest"]] * len(ours))):
+        for prefix, outputs in (("", ours), ("baseline_", [self._facts["commonest"]] * len(ours))):
             by_character = error_rates(outputs, [[text] for text in listing.texts])
             by_word = error_rates([text.split() for text in outputs], [[text.split()] for text in listing.texts])
             names = (f"{prefix}{unit}_error" for unit in ("sequence", "token", "word"))
@@ -113,16 +113,16 @@ class Transcriber(Job[Reader]):
 
     @property
     def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.facts["characters"])
+        return Vocabulary(self._facts["characters"])
 
     @property
     def _noun(self) -> str:
-        return {"audio": "recording", "image": "image"}[self.facts["medium"]]
+        return {"audio": "recording", "image": "image"}[self._facts["medium"]]
 
     def _build(self) -> Reader:
-        stride, classes = self.facts["stride"], len(self._vocabulary)
-        bands = {"audio": audio.BANDS, "image": images.HEIGHT}[self.facts["medium"]]
-        if self.facts["is_grid"]:
+        stride, classes = self._facts["stride"], len(self._vocabulary)
+        bands = {"audio": audio.BANDS, "image": images.HEIGHT}[self._facts["medium"]]
+        if self._facts["is_grid"]:
             return GridReader(self._saved_cell or self._grid_cell(), bands, stride, self.hidden_size or 32, classes)
         return LineReader(self._recurrent, bands, stride, self.hidden_size or 96, classes)
 
@@ -137,14 +137,14 @@ class Transcriber(Job[Reader]):
         return listing
 
     def _pictures(self, files: Sequence[Path]) -> Ragged:
-        top = self.facts["top_hertz"]
+        top = self._facts["top_hertz"]
         pictures = (audio.read_spectrogram(file, top) if top else images.read_line(file) for file in files)
         return Ragged([np.pad(picture.astype(np.float16), ((_MARGIN, _MARGIN), (0, 0))) for picture in pictures])
 
     def _learn_facts(self, listing: Listing) -> tuple[Ragged, Rows, Rows]:
         """The pictures, the frames that CTC needs for each text, and the rows whose pictures can hold their texts."""
         medium = listing.medium or "audio"
-        self.facts = {
+        self._facts = {
             "medium": medium,
             "top_hertz": min(map(audio.highest_frequency, listing.files)) if medium == "audio" else None,
             "is_grid": is_for_grids(self._grid_cell(), self.hidden_size or 32),
@@ -155,7 +155,7 @@ class Transcriber(Job[Reader]):
         needed = np.array([len(text) + sum(a == b for a, b in pairwise(text)) for text in listing.texts])
         # Fewer frames are faster and learn sooner, as long as nearly every text has room to spare.
         room = np.quantile(pictures.lengths / np.maximum(needed, 1), 0.02, method="higher")
-        stride = self.facts["stride"] = next((stride for stride in STRIDES if room >= 1.1 * stride), 1)
+        stride = self._facts["stride"] = next((stride for stride in STRIDES if room >= 1.1 * stride), 1)
         crowded = np.flatnonzero(2 * pictures.lengths < needed * stride)
         if len(crowded):
             name, text = listing.names[crowded[0]], listing.texts[crowded[0]]
@@ -167,7 +167,7 @@ class Transcriber(Job[Reader]):
 
     def _transcribe(self, listing: Listing) -> list[str]:
         network, vocabulary = self.network, self._vocabulary
-        if listing.medium not in (None, self.facts["medium"]):
+        if listing.medium not in (None, self._facts["medium"]):
             raise ValueError(f"this model reads {self._noun}s, and {quote(listing.names[0])} is not one")
         device, texts = next(network.parameters()).device, [""] * len(listing.files)
         for start in range(0, len(listing.files), _FILES_AT_ONCE):

@@ -63,7 +63,7 @@ class Translator(Job[Seq2Seq]):
             training, held_out = hold_out(pairs.sources, self.seed, one_in=20, fewest=1_000, most=1_000)
             lengths = np.maximum(sources.lengths, answers.lengths + 1)
             plan = plan_training(lengths[training], len(self._symbols("target").vocabulary), self.steps)
-            self.facts |= {"hidden_size": self.hidden_size or plan.hidden_size, "dropout": plan.dropout}
+            self._facts |= {"hidden_size": self.hidden_size or plan.hidden_size, "dropout": plan.dropout}
             session.say(
                 f"Read {count(len(lengths), 'pair')}, starting with {quote(pairs.sources[0])} to "
                 f"{quote(pairs.targets[0])}, and held out {len(held_out):,}. "
@@ -110,7 +110,7 @@ class Translator(Job[Seq2Seq]):
         outputs = self._translate(Pairs(list(allowed), [], list(places.values()), []))
         ours, copied, commonest = (
             error_rates([symbols.cut(text) for text in texts], list(allowed.values()))
-            for texts in (outputs, allowed, [self.facts["commonest"]] * len(allowed))
+            for texts in (outputs, allowed, [self._facts["commonest"]] * len(allowed))
         )
         return {
             "sequence_error": ours[0],
@@ -121,17 +121,17 @@ class Translator(Job[Seq2Seq]):
         }
 
     def _build(self) -> Seq2Seq:
-        size = self.facts["hidden_size"]
+        size = self._facts["hidden_size"]
         encoder = self._recurrent(_EMBEDDING_SIZE, size, bidirectional=True)
         if not encoder._state_widths:
             raise ValueError("translating needs a cell with a state, and this one is a feed-forward layer")
         tokens = (len(self._symbols(side).vocabulary) for side in ("source", "target"))
-        return Seq2Seq(encoder, self._recurrent(_EMBEDDING_SIZE, 2 * size), *tokens, dropout=self.facts["dropout"])
+        return Seq2Seq(encoder, self._recurrent(_EMBEDDING_SIZE, 2 * size), *tokens, dropout=self._facts["dropout"])
 
     def _symbols(self, side: str) -> Symbols:
-        if not self.facts:
+        if not self._facts:
             self._require_trained()
-        return Symbols(**self.facts[side])
+        return Symbols(**self._facts[side])
 
     def _read(self, data: Any, targets: Any = None, *, paired: bool) -> Pairs:
         source, target = (None if column is None else str(column) for column in (self.source, self.target))
@@ -152,7 +152,7 @@ class Translator(Job[Seq2Seq]):
         pairs = keep(pairs, fits, f"of more than {MAX_SYMBOLS} symbols")
         self._say(*pairs.notes)
         sources, targets = zip(*(pair for pair, fit in zip(both, fits, strict=True) if fit), strict=True)
-        self.facts = {
+        self._facts = {
             "source": learn_symbols(sources, units[0], is_source=True),
             "target": learn_symbols(targets, units[1], is_source=False),
             "commonest": Counter(pairs.targets).most_common(1)[0][0],
