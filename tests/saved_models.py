@@ -51,7 +51,7 @@ def network(name):
 
 
 def sample(name, *shape):
-    chain, rng = network(name).chain, np.random.default_rng(1)
+    chain, rng = network(name)._chain, np.random.default_rng(1)
     if chain.tokens:
         return rng.integers(chain.tokens, size=shape)
     return rng.normal(size=(*shape, chain.widths[0])).astype(chain.dtype)
@@ -65,7 +65,7 @@ def in_torch(model, x, lengths=None):
 
 def stepwise(name, x):
     """What a stream should give: after Last, the output for each beginning of the sequence."""
-    if network(name).chain.keeps_time:
+    if network(name)._chain.keeps_time:
         return in_torch(module(name), x[None])[0]
     return in_torch(module(name), np.stack([x] * len(x)), np.arange(len(x)) + 1)
 

@@ -60,14 +60,14 @@ def _read(path: Path, layer: str | None, options: Mapping[str, Any], say: Say) -
         say("did not check the import against Keras, which can run code from the files that it loads")
         return Contents(chain)
     if kind == "onnx":
-        foreign.require("onnx", "onnx")
+        foreign.require("onnx")
         from gatework.convert.from_onnx import check, model
 
         imported = model.read(path, layer, options)
         _report(say, "the import", "ONNX Runtime", partial(check.difference, imported))
         return Contents(imported.chain)
     if is_pickle:
-        foreign.require("torch", "all")
+        foreign.require("torch")
         from gatework.nn import checkpoints
 
         stack = checkpoints.stack(path, layer, options)
@@ -94,13 +94,13 @@ def _write_model_file(contents: Contents, chain: Chain, out: Path, say: Say) -> 
         return checks.difference([checks.output(written, x)], [checks.output(chain, x)], "the model file")
 
     with atomic_path(out) as draft:
-        model_file.write(draft, contents)
+        draft.write_bytes(model_file.bytes_of(contents))
         _report(say, "the model file", "the network", difference)
     return [out]
 
 
 def _write_onnx(chain: Chain, out: Path, lengths: bool, say: Say) -> list[Path]:
-    foreign.require("onnx", "onnx")
+    foreign.require("onnx")
     from gatework.convert.standard import STARTS_KEY
     from gatework.convert.to_onnx import check, model
 

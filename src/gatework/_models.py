@@ -39,7 +39,7 @@ def save(model: "Module | Network", path: str | os.PathLike[str]) -> None:
             f"gw.save writes a .safetensors file, not {suffix}. Save one, then run `gatework convert` on it"
         )
     if isinstance(model, Network):
-        model_file.write(path, model_file.Contents(model.chain))
+        model_file.write(path, model_file.Contents(model._chain))
     else:
         from gatework.nn import saving
 
@@ -53,12 +53,13 @@ def read(path: str | os.PathLike[str], layer: str | None, options: Mapping[str, 
         if layer is not None or options:
             raise ValueError(f"{path} is a gatework model, which loads whole. Drop {next(iter(options), 'layer')}=")
         return model_file.read(path)
+    from gatework.convert import foreign, reading
+
     if Path(path).suffix.lower() in TORCH_SUFFIXES:
+        foreign.require("torch")
         from gatework.nn import checkpoints
 
         return model_file.Contents(checkpoints.read(Path(path), layer, **options))
-    from gatework.convert import reading
-
     return model_file.Contents(reading.read(Path(path), layer, **options))
 
 

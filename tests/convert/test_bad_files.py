@@ -1,5 +1,6 @@
 """Whatever a foreign file holds, loading it gives a network or a ValueError."""
 
+import os
 import zipfile
 from pathlib import Path
 
@@ -63,6 +64,22 @@ def test_a_missing_file_and_an_unknown_one(tmp_path):
     (tmp_path / "model.tflite").write_bytes(b"something else entirely")
     with pytest.raises(ValueError, match=r"must end in \.onnx"):
         gw.load(tmp_path / "model.tflite")
+
+
+@pytest.mark.parametrize(("name", "size"), [("model.onnx", 2 << 30), ("model.pt", 9 << 30), ("model.h5", 9 << 30)])
+def test_an_oversized_file_is_refused_unread(name, size, tmp_path):
+    with (tmp_path / name).open("wb") as file:
+        file.truncate(size)  # sparse
+    with pytest.raises(ValueError, match="too large"):
+        gw.load(tmp_path / name)
+    (tmp_path / name).unlink()
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="no named pipes")
+def test_a_pipe_is_refused_without_waiting(tmp_path):
+    os.mkfifo(tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="is a pipe"):
+        gw.load(tmp_path / "model.safetensors")
 
 
 def onnx_file(path, nodes, constants):

@@ -88,4 +88,4 @@ def test_mistakes_exit_with_the_cause(arguments, message, source, tmp_path, caps
 def test_a_missing_extra_is_named(source, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(foreign, "find_spec", lambda name: None)
     assert convert(source, tmp_path / "model.onnx") == 2
-    assert "gatework[onnx]" in capsys.readouterr().err
+    assert "pip install onnx" in capsys.readouterr().err

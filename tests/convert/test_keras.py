@@ -185,6 +185,36 @@ def test_anything_else_is_refused_by_name_and_a_layer_can_be_taken(keras, messag
     assert_close(run(gw.load(path, layer="memory"), normal(2, 5, 3)), output(layer, normal(2, 5, 3)))
 
 
+def test_a_scripts_own_class_is_not_taken_for_kerass(keras, tmp_path):
+    doubled = {"__module__": "__main__", "call": lambda self, x: 2 * keras.layers.Dense.call(self, x)}
+    built(keras, [keras.layers.GRU(2), type("Dense", (keras.layers.Dense,), doubled)(2)]).save(tmp_path / "model.keras")
+    with pytest.raises(ValueError, match=r"__main__\.Dense is not a supported layer"):
+        gw.load(tmp_path / "model.keras")
+
+
+def test_a_stateful_model_is_a_stream(keras, tmp_path):
+    layers, x = [keras.layers.GRU(3, stateful=True, return_sequences=True), keras.layers.Dense(2)], normal(2, 4, 3)
+    model = randomised(keras.Sequential([keras.Input(batch_shape=(1, 4, 3)), *layers]))
+    expected = [output(model, block[None])[0] for block in x]
+    model.save(tmp_path / "model.keras")
+    assert_close(list(map(gw.load(tmp_path / "model.keras").stream().run, x)), expected)
+
+
+@pytest.mark.parametrize("version", ["2.15.0", "3.0.0"])
+def test_identity_hands_on_a_mask_only_since_keras_3(keras, version, tmp_path):
+    saved, model = (
+        built(
+            keras, [keras.layers.Embedding(4, 3, mask_zero=masks), keras.layers.Identity(), keras.layers.GRU(2)], (5,)
+        )
+        for masks in (True, version == "3.0.0")
+    )
+    saved.save(path := tmp_path / "model.h5")
+    x = np.array([[1, 0, 3, 2, 0]])
+    with h5py.File(path, "r+") as file:
+        file.attrs["keras_version"] = version
+    assert_close(run(gw.load(path), x), output(model, x))
+
+
 def test_weights_alone(keras, tmp_path):
     layers, x, path = keras.layers, normal(2, 5, 3), tmp_path / "model.weights.h5"
     first = layers.GRU(3, "relu", "hard_sigmoid", reset_after=False, return_sequences=True, name="first")

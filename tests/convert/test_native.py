@@ -85,7 +85,7 @@ def from_c(chain, x, target, folder):
 @pytest.mark.parametrize("name", STREAMING)
 def test_a_c_program_gives_torchs_outputs(name, target, tmp_path):
     x = sample(name, STEPS)
-    y = from_c(network(name).chain, x, target, tmp_path)
+    y = from_c(network(name)._chain, x, target, tmp_path)
     assert_close(y, stepwise(name, x))
     if target == "host":
         assert np.array_equal(y, network(name).stream().run(x))
@@ -98,7 +98,7 @@ def test_in_c_a_number_that_is_no_token_gives_nan(tmp_path):
 
 
 def test_the_object_can_be_checked_without_a_compiler(tmp_path):
-    model, x = NativeModel(network("classifier").chain, tmp_path / "model.o"), sample("classifier", 15)
+    model, x = NativeModel(network("classifier")._chain, tmp_path / "model.o"), sample("classifier", 15)
     assert model.can_run
     assert_close(model.run(x), stepwise("classifier", x))
     assert not list(tmp_path.iterdir())
@@ -140,6 +140,6 @@ def test_only_a_generated_header_is_overwritten(tmp_path):
 
 def test_what_cannot_be_exported_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"bidirectional.*ONNX"):
-        NativeModel(network("bidirectional").chain, tmp_path / "m.o")
+        NativeModel(network("bidirectional")._chain, tmp_path / "m.o")
     with pytest.raises(ValueError, match="host, x86-64, aarch64"):
         NativeModel(small(), tmp_path / "m.o", "riscv")

@@ -1,4 +1,6 @@
-"""Whole models, as torch's two exporters write them."""
+"""Whole models, as torch's two exporters and tf2onnx write them."""
+
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ pytest.importorskip("onnxruntime")
 pytestmark = pytest.mark.filterwarnings("ignore")  # the exporters' own
 
 functional = nn.functional
+TF2ONNX = Path(__file__).with_name("tf2onnx")
 
 
 class Model(nn.Module):
@@ -26,6 +29,7 @@ class Model(nn.Module):
         self.norm, self.batch_norm, self.conv = nn.LayerNorm(4), nn.BatchNorm1d(4), nn.Conv1d(3, 3, 1)
         for tensor in (*self.norm.parameters(), *self.batch_norm.parameters(), self.batch_norm.running_var):
             nn.init.uniform_(tensor, 0.5, 1.5)
+        self.two_ways = nn.GRU(3, 2, batch_first=True, bidirectional=True)
 
     def forward(self, *inputs):
         return self.body(self, *inputs)
@@ -90,39 +94,30 @@ def test_the_newer_exporter(name, tmp_path):
     assert_same(model, tmp_path / "model.onnx", normal(3, 7, 3))
 
 
-def test_the_idioms_of_tensorflows_exporter(tmp_path):
-    """Tokens as floats, sizes that pass through floats, and a dense layer on rows whose number is a product."""
-    model = onnx.parser.parse_model("""
-        <ir_version: 7, opset_import: ["": 13]>
-        model (float[N, T] x) => (float[N, T, 2] y)
-        <int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] four = {4}, float nought = {0}> {
-            tokens = Cast<to = 6>(x)
-            rows = Gather(table, tokens)
-            shape = Shape(rows)
-            floats = Cast<to = 1>(shape)
-            first = Slice(floats, zero, one, zero)
-            batch = Cast<to = 7>(first)
-            size = Concat<axis = 0>(batch, four)
-            filled = Expand(nought, size)
-            start = Unsqueeze(filled, zero)
-            steps = Transpose<perm = [1, 0, 2]>(rows)
-            all = GRU<hidden_size = 4, linear_before_reset = 1>(steps, w, r, "", "", start)
-            squeezed = Squeeze(all, one)
-            hidden = Transpose<perm = [1, 0, 2]>(squeezed)
-            free = Slice(shape, zero, two)
-            count = ReduceProd<axes = [0]>(free)
-            flat_shape = Concat<axis = 0>(count, four)
-            flat = Reshape(hidden, flat_shape)
-            product = MatMul(flat, kernel)
-            full_shape = Concat<axis = 0>(free, two)
-            y = Reshape(product, full_shape)
-        }""")
-    shapes = {"table": (7, 3), "w": (1, 12, 3), "r": (1, 12, 4), "kernel": (4, 2)}
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(normal(*shape), name) for name, shape in shapes.items())
-    onnx.save(model, path := tmp_path / "model.onnx")
-    tokens = np.random.default_rng(0).integers(7, size=(3, 6))
-    assert_close(run(gw.load(path), tokens), in_onnx_runtime(path, {"x": tokens.astype(np.float32)})[0])
-    assert convert(path, tmp_path / "model.safetensors") == 0
+@pytest.mark.parametrize(
+    ("body", "steps"),
+    [
+        (lambda m, x: m.rnn(x.transpose(0, 1))[0].transpose(0, 1), 1),
+        (lambda m, x: m.rnn(m.gru(x)[0][..., :3].transpose(0, 1))[0][-1], 2),
+    ],
+)
+def test_a_loop_that_the_newer_exporter_unrolled_is_refused(body, steps, tmp_path):
+    exported(body, [normal(1, steps, 3)], tmp_path / "model.onnx", dynamic=False, dynamo=True)
+    with pytest.raises(ValueError, match="dynamo=False"):
+        gw.load(tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("name", ["bidirectional", "backwards"])
+def test_files_of_tensorflows_exporter(name, tmp_path, capsys):
+    arrays = np.load(TF2ONNX / "outputs.npz")
+    assert_close(run(gw.load(TF2ONNX / f"{name}.onnx"), arrays[f"{name}_x"]), arrays[f"{name}_y"])
+    assert convert(TF2ONNX / f"{name}.onnx", tmp_path / "model.safetensors") == 0
+    assert "checked the import against ONNX Runtime" in capsys.readouterr().err
+
+
+def test_tensorflows_own_loops_are_refused_by_name():
+    with pytest.raises(ValueError, match="Loop is not a supported operator"):
+        gw.load(TF2ONNX / "loop.onnx")
 
 
 def test_tokens(tmp_path):
@@ -158,6 +153,8 @@ def test_lengths_stay_the_callers(tmp_path):
     [
         (lambda m, x: m.gru(m.conv(x.transpose(1, 2)).transpose(1, 2))[0], "Conv is not a supported operator"),
         (lambda m, x: m.gru(x)[0][..., :3] + x, "skip connections"),
+        (lambda m, x: m.two_ways(x)[0][..., :3] + x, "skip connections"),
+        (lambda m, x: torch.cat([x, m.two_ways(x)[0]], 2)[:, -1], "skip connections"),
         (lambda m, x: m.gru(x)[0].flatten(1), "mixes one with the features"),
         (lambda m, x: m.gru(x)[0][:, 2], "other than the first or the last"),
         (lambda m, x: m.gru(x)[0][:, :500], "other than the first or the last"),
@@ -173,7 +170,7 @@ def test_lengths_stay_the_callers(tmp_path):
 )
 def test_anything_else_is_refused_and_the_layers_are_listed(body, message, tmp_path):
     exported(body, [normal(2, 5, 3)], tmp_path / "model.onnx")
-    with pytest.raises(ValueError, match=f"{message}.*layer=NAME.*'/(gru|lstm)/"):
+    with pytest.raises(ValueError, match=f"{message}.*layer=NAME.*'/(gru|lstm|two_ways)/"):
         gw.load(tmp_path / "model.onnx")
 
 

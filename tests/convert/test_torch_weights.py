@@ -70,6 +70,11 @@ def test_assumptions_are_named(tmp_path):
             gw.load(tmp_path / "rnn.pt", **options)
 
 
+def test_a_coupled_lstm_is_not_taken_for_a_gru_in_silence(tmp_path):
+    with pytest.warns(UserWarning, match="LSTM with coupled gates"):
+        gw.load(saved(gw.nn.LSTM(3, 4, coupled=True).state_dict(), tmp_path / "weights.pt"))
+
+
 def test_a_layer_is_chosen_from_a_training_checkpoint(tmp_path):
     model = nn.ModuleDict({"encoder": nn.LSTM(3, 4), "encoder2": nn.LSTM(3, 2), "head": nn.Linear(4, 1)})
     path = saved({"epoch": 3, "model": model.state_dict(), "losses": [0.5]}, tmp_path / "checkpoint.pt")

@@ -69,6 +69,18 @@ def test_dtlns_second_stage_matches_torch(name, width, real_data):
     assert_close(gw.load(path, layer=name).run(x), lstm(torch.from_numpy(x))[0].detach())
 
 
+@pytest.mark.parametrize(("name", "width"), [("rnn_1", 100), ("rnn_2", 128)])
+def test_textgenrnn_matches_torch_given_cudnns_buffer(name, width, real_data):
+    """Torch's parameters are cuDNN's own. A few steps only: on noise these layers magnify rounding a thousandfold."""
+    h5py, path = pytest.importorskip("h5py"), real_data / "models/textgenrnn/textgenrnn_weights.hdf5"
+    with h5py.File(path) as file:
+        *kernels, biases = (file[name][key][()] for key in file[name].attrs["weight_names"])
+    buffer = np.concatenate([gate.ravel() for kernel in kernels for gate in np.hsplit(kernel, 4)] + [biases])
+    lstm, x = torch.nn.LSTM(width, 128), 0.3 * normal(5, width)
+    torch.nn.utils.vector_to_parameters(torch.from_numpy(buffer), lstm.parameters())
+    assert_close(gw.load(path, layer=name).run(x), lstm(torch.from_numpy(x))[0].detach())
+
+
 def test_textgenrnn_predicts_english_from_its_cudnn_weights(real_data):
     """Only the right reading of the weights leaves a language model that works."""
     h5py, folder = pytest.importorskip("h5py"), real_data / "models/textgenrnn"

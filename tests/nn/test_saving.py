@@ -101,7 +101,7 @@ def test_half_weights_come_back_exactly_and_run_in_float32(dtype, path):
 
 
 def test_a_file_with_only_a_chain_becomes_a_module_that_trains_and_saves(path):
-    (cell,), x, lengths = network("lstm").chain.directions, sample("lstm", 3, 6), [6, 0, 4]
+    (cell,), x, lengths = network("lstm")._chain.directions, sample("lstm", 3, 6), [6, 0, 4]
     backward = Direction(cell.graph, cell.weights, True, tuple(np.linspace(-1, 1, 64, dtype="f").reshape(2, 32)))
     source = Network(Chain((Flip(), Recurrence((cell, backward)), Last(32))))
     gw.save(source, path)

@@ -77,7 +77,7 @@ def mutate_tensor(rng, tensors):
 
 
 def input_for(network):
-    rng, tokens = np.random.default_rng(0), network.chain.tokens
+    rng, tokens = np.random.default_rng(0), network._chain.tokens
     return rng.integers(tokens, size=(2, 14)) if tokens else rng.normal(size=(2, 14, network.input_size))
 
 

@@ -26,10 +26,10 @@ def test_a_file_of_every_version_still_opens(version):
     path, kept = VERSIONS / f"{version}.safetensors", np.load(VERSIONS / f"{version}.npz")
     assert taken_apart(path)[0]["version"] == version
     x, lengths, loaded, again = kept["x"], kept["lengths"], gw.load(path), gw.nn.load(path)
-    last = [type(layer).__name__ for layer in loaded.chain.layers].index("Last")
+    last = [type(layer).__name__ for layer in loaded._chain.layers].index("Last")
     with gw.backend("reference"):
         assert_close(loaded.run(x, lengths), kept["y"])
-        assert_close(Network(Chain(loaded.chain.layers[: last + 1])).run(x, lengths), kept["last"])
+        assert_close(Network(Chain(loaded._chain.layers[: last + 1])).run(x, lengths), kept["last"])
     assert_close(in_torch(again, x, lengths), kept["y"])
     assert_close(in_torch(again[:-2], x, lengths), kept["last"])
 

@@ -101,7 +101,7 @@ def test_bad_arguments_are_named(name, arguments, message):
 
 def test_threads_follow_the_environment_and_change_no_result(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
-    threaded, x = Network(network("lstm").chain), sample("lstm", 25, 40)
+    threaded, x = Network(network("lstm")._chain), sample("lstm", 25, 40)
     assert threaded.threads == 3
     assert_close(threaded.run(x), in_torch(module("lstm"), x))
     threaded.threads = 0
@@ -129,3 +129,5 @@ def test_a_network_says_what_it_is():
     tagger = network("tagger")
     assert (tagger.input_size, tagger.output_size, network("lstm").input_size) == (None, 203, 8)
     assert repr(tagger) == "<Network of float32: 11 tokens, Embedding 35, gru 70, linear 203, log_softmax 203>"
+    with pytest.raises(ValueError, match=r"gw\.load"):
+        Network("model.safetensors")

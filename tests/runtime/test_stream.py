@@ -18,7 +18,7 @@ def test_any_chunking_gives_the_very_same_numbers_as_one_run(name):
     x, stream, rng = sample(name, 61), network(name).stream(), np.random.default_rng(0)
     whole, final = stream.run(x), stream.state
     assert_close(whole, stepwise(name, x))
-    assert_close(whole if network(name).chain.keeps_time else whole[-1], network(name).run(x))
+    assert_close(whole if network(name)._chain.keeps_time else whole[-1], network(name).run(x))
     for cuts in (1, 2, 3, 5, 10, 30, 200):
         stream.reset()
         blocks = np.split(x, np.sort(rng.integers(62, size=cuts)))
@@ -44,7 +44,7 @@ def test_products_of_every_kind_of_panel(vectors):
 
 
 def test_forward_directions_side_by_side_start_from_their_own_states():
-    (cell,), x = network("lstm").chain.directions, sample("lstm", 15)
+    (cell,), x = network("lstm")._chain.directions, sample("lstm", 15)
     started = Direction(cell.graph, cell.weights, initial=tuple(np.linspace(-1, 1, 64, dtype="f").reshape(2, 32)))
     chain = Chain((Recurrence((cell, started)),))
     y = Network(chain).stream().run(x)
@@ -129,4 +129,4 @@ def test_what_needs_the_future_refuses_to_stream_and_says_why():
     with pytest.raises(ValueError, match=r"layer 0 is bidirectional.*still to come.*network\.run"):
         network("bidirectional").stream()
     with pytest.raises(ValueError, match="layer 1 reads the sequence in reverse"):
-        Network(Chain((*network("lstm").chain.layers, Flip()))).stream()
+        Network(Chain((*network("lstm")._chain.layers, Flip()))).stream()

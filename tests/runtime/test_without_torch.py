@@ -34,7 +34,7 @@ gw.save(network, "again.safetensors")
 def documented_packages():
     page = (Path(__file__).parents[2] / "docs" / "runtime.md").read_text(encoding="utf-8")
     (line,) = re.findall(r"^pip install --no-deps (.*)$", page, re.MULTILINE)
-    return line.split()
+    return ["gatework" if word == "." else word for word in line.split()]
 
 
 def test_the_documented_install_runs_a_users_cell_and_compiles_only_once(tmp_path):

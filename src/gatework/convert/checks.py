@@ -10,6 +10,7 @@ from gatework.runtime.chain import Array, Chain
 from gatework.runtime.evaluation import evaluate
 
 TOLERANCE = 1e-4  # of the largest value, if that is over 1. A gate out of place costs a thousand times as much
+_DIVERGED = "Look for such values among the weights, which training that diverged leaves"
 
 
 class CannotRun(Exception):
@@ -34,10 +35,14 @@ def difference(found: Sequence[Array], expected: Sequence[Array], what: str) -> 
         if one.shape != other.shape:
             raise ValueError(f"{what} gives shape {one.shape} in place of {other.shape}, so nothing was written")
         differs = (one != other) & ~(np.isnan(one) & np.isnan(other))
+        if not np.isfinite([one[differs], other[differs]]).all():
+            raise ValueError(f"{what} differs in where it gives NaN or infinity, so nothing was written. {_DIVERGED}")
         error = float(np.abs(one[differs] - other[differs]).max(initial=0))
-        if not error <= TOLERANCE * np.abs(other[np.isfinite(other)]).max(initial=1):
+        if error > TOLERANCE * np.abs(other[np.isfinite(other)]).max(initial=1):
             raise ValueError(f"{what} differs by {error:.2g} on random inputs, so nothing was written")
         largest = max(largest, error)
+    if not any(np.isfinite(each).any() for each in expected):
+        raise CannotRun("every output is NaN or infinite, as after training that diverged")
     return largest
 
 

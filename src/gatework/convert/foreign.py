@@ -39,9 +39,9 @@ def understanding(path: Path, kind: str) -> Iterator[None]:
         ) from error
 
 
-def require(module: str, extra: str) -> None:
+def require(module: str) -> None:
     if find_spec(module) is None:
-        raise ValueError(f"this needs the {module} package. Install it with `pip install 'gatework[{extra}]'`")
+        raise ValueError(f"this needs the {module} package. Install it with `pip install {module}`")
 
 
 def check_unpacked(size: int, path: Path) -> None:
@@ -100,11 +100,11 @@ def settled(given: Mapping[str, Any], defaults: Mapping[str, Any], what: str) ->
     return {**defaults, **given}
 
 
-def warn_of_assumptions(options: Mapping[str, Any], given: Collection[str], what: str) -> None:
+def warn_of_assumptions(options: Mapping[str, Any], given: Collection[str], what: str, note: str = "") -> None:
     if assumed := [f"{name}={value!r}" for name, value in options.items() if name not in given]:
         warnings.warn(
             f"weights alone do not say how {what} was set up, so this was assumed: {', '.join(assumed)}. "
-            "Pass each to gw.load (or as --option NAME=VALUE) to change it or to confirm it",
+            f"Pass each to gw.load (or as --option NAME=VALUE) to change it or to confirm it{note}",
             stacklevel=2,
         )
 

@@ -10,12 +10,12 @@ from gatework.runtime.chain import Chain
 def read(path: Path, layer: str | None = None, /, **options: Any) -> Chain:
     match format_of(path):
         case "onnx":
-            foreign.require("onnx", "onnx")
+            foreign.require("onnx")
             from gatework.convert.from_onnx import model
 
             return model.read(path, layer, options).chain
         case "keras":
-            foreign.require("h5py", "keras")
+            foreign.require("h5py")
             from gatework.convert.from_keras import model as keras_model
 
             return keras_model.read(path, layer, options)

@@ -16,6 +16,7 @@ from gatework.runtime.chain import MAX_LAYERS, Array, Chain, Direction, Recurren
 _ANCHOR = re.compile(r"(?:(.*)\.)?weight_ih(_l0)?", re.DOTALL)  # a cell's names have no suffix
 _KINDS = {4: ("LSTM", "ifgo"), 3: ("GRU", "rzn"), 1: ("RNN", "h")}
 _OPTIONS: dict[str, dict[str, Any]] = {"LSTM": {}, "GRU": {"reset_after": True}, "RNN": {"nonlinearity": "tanh"}}
+_COUPLED = ". If it is an LSTM with coupled gates, whose weights look the same, this is wrong: save that with gw.save"
 
 
 class Stack(NamedTuple):
@@ -93,5 +94,5 @@ def _stack(name: str, weights: dict[str, Array], given: Mapping[str, Any]) -> St
     if depth > MAX_LAYERS:
         raise Refusal(f"layer {name!r:.200} is {depth:,} deep, and a model may have {MAX_LAYERS} layers")
     chain = Chain(tuple(Recurrence(tuple(direction(f"_l{index}{way}") for way in ways)) for index in range(depth)))
-    foreign.warn_of_assumptions(options, given, f"this {kind}")
+    foreign.warn_of_assumptions(options, given, f"this {kind}", _COUPLED if kind == "GRU" else "")
     return Stack(kind, options, weights, chain)

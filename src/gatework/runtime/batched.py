@@ -6,6 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from gatework.cpu import launch
+from gatework.cpu import threads as teams
 from gatework.cpu.extent import Extent
 from gatework.cpu.passes import passes_for
 from gatework.graph.serialize import to_json
@@ -14,9 +15,7 @@ from gatework.runtime.chain import Array, Chain, Direction, Step
 
 def default_threads() -> int:
     setting = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    if setting.isdecimal() and int(setting):
-        return int(setting)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return int(setting) if setting.isdecimal() and int(setting) else teams.cores
 
 
 class Batched:

@@ -38,12 +38,18 @@ class Contents(NamedTuple):
 
 
 def write(path: FilePath, contents: Contents) -> None:
-    tensors = dict(contents.tensors)
-    chain = None if contents.chain is None else chain_json.describe(contents.chain, tensors)
-    data = encode({"chain": chain, "torch": contents.torch, "job": contents.job}, tensors)
-    _check_size(path, len(data), int.from_bytes(data[:8], "little"))
+    data = bytes_of(contents)
     with atomic_path(path) as draft:
         draft.write_bytes(data)
+
+
+def bytes_of(contents: Contents) -> bytes:
+    tensors = dict(contents.tensors)
+    chain = None if contents.chain is None else chain_json.describe(contents.chain, tensors)
+    _check_size("the model", sum(tensor.nbytes for tensor in tensors.values()), 0)  # before the weights are copied
+    data = encode({"chain": chain, "torch": contents.torch, "job": contents.job}, tensors)
+    _check_size("the model", len(data), int.from_bytes(data[:8], "little"))
+    return data
 
 
 def encode(sections: Mapping[str, Any], tensors: Mapping[str, Array]) -> bytes:
@@ -55,8 +61,7 @@ def encode(sections: Mapping[str, Any], tensors: Mapping[str, Array]) -> bytes:
 
 def is_model_file(path: FilePath) -> bool:
     """Whether `read` is the one to open the file, or to say what is wrong with it."""
-    with Path(path).open("rb") as file:
-        start = file.read(9)
+    start = _start(path)
     if start[8:] != b"{" and Path(path).suffix.lower() != ".safetensors":
         return False
     try:
@@ -77,7 +82,7 @@ def read(path: FilePath) -> Contents:
         if version > VERSION:
             raise ValueError(
                 f"{path} is a model file of version {version!s:.20}, and this gatework reads up to version {VERSION}. "
-                "Upgrade with `pip install --upgrade gatework`"
+                "Upgrade gatework"
             )
         with understanding(path):
             names = file.keys()
@@ -104,8 +109,7 @@ def understanding(path: FilePath) -> Iterator[None]:
 
 @contextmanager
 def _opened(path: FilePath) -> Iterator[Any]:
-    with Path(path).open("rb") as file:
-        size, header = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
+    header, size = int.from_bytes(_start(path)[:8], "little"), Path(path).stat().st_size
     _check_size(path, size, header if header < size else 0)
     try:
         with safetensors.safe_open(os.fspath(path), "numpy") as opened:  # type: ignore[no-untyped-call, unused-ignore]
@@ -114,6 +118,15 @@ def _opened(path: FilePath) -> Iterator[Any]:
         raise ValueError(
             f"{path} is cut short, damaged or not a model file ({error!s:.200}). Save or copy the model again"
         ) from None
+
+
+def _start(path: FilePath) -> bytes:
+    """The first bytes of a file that may hold a model, of any format."""
+    if Path(path).is_fifo():  # a second reading would wait for ever
+        raise ValueError(f"{path} is a pipe, and a model is read more than once. Copy it to a file first")
+    with Path(path).open("rb") as file:
+        _check_size(path, os.fstat(file.fileno()).st_size, 0)
+        return file.read(9)
 
 
 def _check_size(path: FilePath, size: int, header: int) -> None:

@@ -17,22 +17,25 @@ from gatework.runtime.stream import Engine, Stream
 
 
 class Network:
-    """What `gw.load` gives. It holds no state of its own, so threads may share it.
+    """A trained model, as `gw.load` makes it. It holds no state of its own, so threads may share it.
 
     `threads` is the most that one `run` may use. It starts as OMP_NUM_THREADS, or else as the number of cores.
     """
 
     def __init__(self, chain: Chain) -> None:
-        self.chain, self.threads = chain, default_threads()
+        if not isinstance(chain, Chain):
+            raise ValueError("a Network is not made directly. Get one from gw.load(path)")
+        self._chain, self.threads = chain, default_threads()
 
     @property
     def input_size(self) -> int | None:
         """The number of features, or None if the input is tokens."""
-        return None if self.chain.tokens else self.chain.widths[0]
+        return None if self._chain.tokens else self._chain.widths[0]
 
     @property
     def output_size(self) -> int:
-        return self.chain.widths[-1]
+        """The number of outputs, at each step or after `Last`."""
+        return self._chain.widths[-1]
 
     def run(
         self,
@@ -46,7 +49,7 @@ class Network:
         Tokens have no axis of features, and one sequence needs no batch axis. Outputs past `lengths` are zero, and the
         padding affects nothing. With `return_state` the result is `(y, state)`, and a later call can take that `state`.
         """
-        chain = self.chain
+        chain = self._chain
         x = inputs.shaped(chain, x, ("batch", "time"), ("time",))
         is_batched = x.ndim == (2 if chain.tokens else 3)
         x = x if is_batched else x[None]
@@ -67,17 +70,18 @@ class Network:
 
     @cached_property
     def _batched(self) -> Batched:
-        return Batched(self.chain)
+        return Batched(self._chain)
 
     @cached_property
     def _engine(self) -> Engine:
-        return Engine(self.chain)
+        return Engine(self._chain)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"chain": self.chain, "threads": self.threads}
+        return {"_chain": self._chain, "threads": self.threads}
 
     def __repr__(self) -> str:
-        names = [" + ".join(s.graph.name for s in steps_of(each)) or type(each).__name__ for each in self.chain.layers]
-        layers = (f"{name} {width}" for name, width in zip(names, self.chain.widths[1:], strict=True))
-        source = f"{self.chain.tokens} tokens" if self.chain.tokens else f"{self.input_size} features"
-        return f"<Network of {self.chain.dtype}: {', '.join([source, *layers])}>"
+        chain = self._chain
+        names = [" + ".join(s.graph.name for s in steps_of(each)) or type(each).__name__ for each in chain.layers]
+        layers = (f"{name} {width}" for name, width in zip(names, chain.widths[1:], strict=True))
+        source = f"{chain.tokens} tokens" if chain.tokens else f"{self.input_size} features"
+        return f"<Network of {chain.dtype}: {', '.join([source, *layers])}>"

@@ -37,9 +37,8 @@ class Engine:
         module.function(run, (), ["i64"], export="run")
         self._library = Library(str(module), pipeline.target)
         address = self._library.address("run")
-        self.run = ctypes.CFUNCTYPE(None)(
-            address
-        )  # it takes the bytes of `_WORDS`; declaring that would slow each call
+        # It takes the bytes of `_WORDS`. Declaring that would slow each call.
+        self.run = ctypes.CFUNCTYPE(None)(address)
         self.step = ctypes.PYFUNCTYPE(None)(address) if weights.nbytes < _BRIEF_BYTES else self.run
 
     def __reduce__(self) -> tuple[Any, ...]:

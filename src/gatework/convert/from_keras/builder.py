@@ -63,6 +63,8 @@ class Builder:
             self._activation(entry)
         elif kind in RECURRENT:
             self._recurrence([recurrent.read(entry, self._take(len(self._weights)), self._version)])
+        elif kind == "Identity" and self._version.startswith("2."):  # it hands a mask on only since Keras 3
+            self._drop_mask()
         elif kind not in (*_IDLE, *_IDLE_ALWAYS):
             raise Refusal(f"{kind:.100} is not a supported layer")
 

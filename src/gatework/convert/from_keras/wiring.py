@@ -30,7 +30,8 @@ class Tensor(NamedTuple):
 
 def kind_of(entry: Entry) -> str:
     """The class's name, with its module if it is a user's own, which could share the name of one of Keras's."""
-    module = entry.get("module") or "keras"
+    is_script = entry.get("registered_name") and "module" in entry  # Keras leaves out the name of __main__
+    module = entry.get("module") or ("__main__" if is_script else "keras")
     is_stock = module.partition(".")[0] in ("keras", "tf_keras", "tensorflow")
     return str(entry["class_name"]) if is_stock else f"{module}.{entry['class_name']}"
 

@@ -16,6 +16,7 @@ from gatework.graph.node import MAX_WIDTH, Block, Node, Span, broadcast, constan
 from gatework.runtime.chain import MAX_LAYERS, Array, Last, Layer, Recurrence, Step
 
 MAX_PIECES = 256  # runs of adjacent units in one tensor's features
+UNROLLED = "To keep the loop of an nn.RNN, give torch.onnx.export dynamo=False"
 
 Role = Literal["steps", "last", "first", "final state", "tokens"]
 
@@ -121,6 +122,8 @@ class Expressions:
             last, first = (_units_read(node, leaves.get(role)) for role in ("last", "first"))
             if max(last, default=0) <= min(first, default=x.width):
                 layers.append(Last(x.width - min(first, default=x.width)))
+            elif [axis.size for axis in self.time or ()] == [2]:
+                raise Refusal(f"it joins its only two steps, as does a loop that was unrolled. {UNROLLED}")
             else:  # some units are wanted at both ends
                 layers += [Step(*self.graph("twice", x, Node("concat", 2 * x.width, [x, x]))), Last(x.width)]
                 x = Node("input", 2 * leaf.width, (), "x")
@@ -138,14 +141,9 @@ class Expressions:
         if len(numbers) < 2:
             return node
         one, other, *more = (self._histories[number] for number in numbers)
-        ends = [layers[-1] for layers in (one, other) if layers]
-        directions = [direction for end in ends if isinstance(end, Recurrence) for direction in end.directions]
-        if (
-            more
-            or one[:-1] != other[:-1]
-            or not all(isinstance(end, Recurrence) for end in ends)
-            or len(directions) != 2
-        ):
+        ends = [end for end in (*one[-1:], *other[-1:]) if isinstance(end, Recurrence)]
+        directions = [direction for end in ends for direction in end.directions]
+        if more or one[:-1] != other[:-1] or not len(ends) == len(directions) == 2:
             raise Refusal("it joins the outputs of different layers, and a chain has no branches or skip connections")
         both = Recurrence(tuple(directions))
         whole = self.output_of((*one[:-1], both), both.output_size)

@@ -12,6 +12,7 @@ import onnx
 from gatework.convert import foreign
 from gatework.convert.foreign import Refusal
 from gatework.convert.from_onnx import interface, single
+from gatework.convert.from_onnx.expressions import UNROLLED
 from gatework.convert.from_onnx.flow import Flow
 from gatework.convert.from_onnx.operations import RECURRENT, Scope
 from gatework.convert.from_onnx.walk import Walk
@@ -31,6 +32,8 @@ class Imported(NamedTuple):
 def read(path: Path, layer: str | None, given: Mapping[str, Any]) -> Imported:
     with foreign.understanding(path, "an ONNX model"):
         options = foreign.settled(given, {"clip_cell": True} | ({"output": None} if layer is None else {}), "ONNX")
+        if path.stat().st_size >= 2 << 30:
+            raise Refusal("it is too large: an ONNX file is under 2 GiB, and keeps any more weights as external data")
         model = onnx.load(path, format="protobuf")  # which reads external weights from the file's own folder alone
         if not model.graph.output or not model.opset_import:
             raise ValueError("it has no outputs or no opset")
@@ -85,7 +88,7 @@ def _imported(model: onnx.ModelProto, scope: Scope, output: str | None, clip_cel
             y = walk.value(plan.output)
             if not isinstance(y, Flow):
                 raise Refusal(f"its output {plan.output!r:.200} does not depend on the data")
-            return Imported(_chain(y, plan), model, scope, plan, x, y)
+            return Imported(_chain(x, y, plan), model, scope, plan, x, y)
         except Refusal as refusal:
             refusals.append((len(walk.values), refusal))
     if not refusals:
@@ -100,7 +103,12 @@ def _types(scope: Scope, plan: interface.Plan) -> list[np.dtype[Any]]:
     return [np.dtype(np.float64)] * is_double + [array.dtype for array in constants if array is not None]
 
 
-def _chain(y: Flow, plan: interface.Plan) -> Chain:
+def _chain(x: Flow, y: Flow, plan: interface.Plan) -> Chain:
+    has_loop = any(each.kind in (*RECURRENT, "Scan") for each in plan.operations)
+    if not has_loop and sum(axis.is_open for row in x.rows for axis in row) < 2:
+        raise Refusal(
+            f"it has a fixed shape and no loop over time, so nothing says what longer inputs give. {UNROLLED}"
+        )
     if plan.has_lengths and y.expressions.reads_padding:
         raise Refusal("it takes lengths, and then flips, pools or takes the last of the padded steps")
     try:

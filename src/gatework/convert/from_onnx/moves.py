@@ -75,6 +75,14 @@ def _gather(x: Tensor, indices: Any, axis: int = 0) -> Tensor:
     return taken.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
+def _reverse(x: Tensor, sequence_lens: Any, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+    size = x.shape[time_axis]
+    if set(whole_numbers(sequence_lens)) != {size}:
+        raise Refusal("only whole sequences can be reversed")
+    check_size([size])
+    return _take(x, np.arange(size)[::-1], time_axis)
+
+
 def _split(x: Tensor, split: Any = None, axis: int = 0, num_outputs: int = 1) -> list[Tensor]:
     size = x.shape[axis]
     check_size([size])
@@ -150,6 +158,7 @@ MOVES: dict[str, Callable[..., Any]] = {
     "Gather": _gather,
     "Identity": lambda x: x,
     "Reshape": _reshape,
+    "ReverseSequence": _reverse,
     "Shape": lambda x, start=0, end=None: np.array(x.shape[start:end], np.int64),
     "Slice": _slice,
     "Split": _split,

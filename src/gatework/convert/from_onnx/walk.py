@@ -1,6 +1,6 @@
 """Goes through a graph's operations, on constants where it can and otherwise on `Flow`s."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,8 @@ from gatework.graph.node import Node
 from gatework.runtime.chain import Direction, Recurrence
 
 # Operators whose later inputs are only a shape or indices, so that a size in them does not reach the result's numbers.
-_SHAPED = ("Expand", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Unsqueeze")
+_SHAPED = ("Expand", "Gather", "Reshape", "ReverseSequence", "Slice", "Split", "Squeeze", "Tile", "Unsqueeze")
+_KNOWN = {*RECURRENT, "If", "Scan", *moves.MOVES, *moves.FOLDS, *arithmetic.ARITHMETIC}
 
 
 class Walk:
@@ -34,7 +35,10 @@ class Walk:
             raise Refusal(f"it reads {name!r:.200}, which is not a constant and does not come from the input")
         return value
 
-    def run(self, operations: Iterable[Operation], scope: Scope | None = None) -> None:
+    def run(self, operations: Sequence[Operation], scope: Scope | None = None) -> None:
+        for operation in operations:  # first, for what prepares such an operator may fail with a less useful message
+            if operation.kind not in _KNOWN:
+                raise operation.refusal(f"{operation.kind:.60} is not a supported operator")
         for operation in operations:
             try:
                 results = self._apply(operation, scope)
@@ -46,8 +50,6 @@ class Walk:
 
     def _apply(self, operation: Operation, scope: Scope | None) -> Any:
         kind, attributes = operation.kind, dict(operation.attributes)
-        if kind not in (*RECURRENT, "If", "Scan", *moves.MOVES, *moves.FOLDS, *arithmetic.ARITHMETIC):
-            raise Refusal(f"{kind:.60} is not a supported operator")
         inputs = [self.value(name, scope) if name else None for name in operation.inputs]
         self._allowance -= sum((x.labels if isinstance(x, Flow) else x).size for x in inputs if x is not None)
         if self._allowance < 0:
