@@ -66,3 +66,14 @@ def test_torchs_own_layers_run_but_take_no_lengths():
 def test_a_length_past_the_end_is_an_error():
     with pytest.raises(ValueError, match="lengths"):
         gw.nn.Sequential(nn.Linear(3, 3), gw.nn.Last())(torch.randn(2, 5, 3), [6, 1])
+
+
+def test_a_block_that_would_read_the_padding_is_refused():
+    class Residual(gw.nn.Sequential):
+        def forward(self, input):
+            return input + super().forward(input)
+
+    x, forwards = torch.randn(2, 5, 4), gw.nn.Sequential(Residual(gw.nn.GRU(4, 4)))
+    torch.testing.assert_close(forwards(x, [5, 2])[1, :2], forwards(x[1, :2]))
+    with pytest.raises(ValueError, match="inside a Residual"):
+        gw.nn.Sequential(Residual(gw.nn.GRU(4, 2, bidirectional=True)))(x, [5, 2])
