@@ -248,6 +248,14 @@ def test_what_cannot_be_analysed_is_refused_with_the_reason(make, x, message):
         gw.report.analyse(make(), x)
 
 
+def test_a_few_drifting_units_do_not_wash_out_the_heat_map():
+    model = gw.nn.LSTM(INPUTS, UNITS)
+    model.bias_ih_l0.data[::UNITS] = 20
+    analysis = gw.report.analyse(model, torch.randn(300, INPUTS))
+    assert analysis.layers[0].values["c"].max() > 250
+    assert gw.report.plot_values(analysis, "c").axes[0].images[0].get_clim()[1] < 10
+
+
 def test_the_figures_hold_the_arrays(tmp_path):
     analysis = gw.report.analyse(gw.nn.LSTM(INPUTS, UNITS), torch.randn(20, INPUTS))
     (layer,) = analysis.layers

@@ -109,13 +109,19 @@ def test_a_foreign_model_is_read(lstm):
     assert_reads(inspected("x.npy", "weights.pt", layer="rnn")[0], lstm, X)
 
 
+def test_an_option_says_what_a_foreign_file_does_not(lstm, capsys):
+    torch.save((rnn := gw.nn.RNN(3, 8, nonlinearity="relu")).state_dict(), "weights.pt")
+    assert main(["inspect", "weights.pt", "x.npy", "--option", "nonlinearity=relu"]) == 0
+    assert capsys.readouterr() == (f"{gw.report.analyse(rnn, X, window=1)}\n", "")
+
+
 def test_text_is_read_through_a_vocabulary(write):
     model = gw.nn.Sequential(torch.nn.Embedding(4, 3), gw.nn.LSTM(3, 8))
     gw.save(model, "model.safetensors")
-    vocabulary = write("tokens.json", json.dumps({"a": 1, "b": 2, "c": 3}))
-    analysis, excerpt = inspected(write("text.txt", "abc?ba"), vocabulary=vocabulary)
+    vocabulary = write("tokens.json", json.dumps({"a": 1, "b": 2, "c\u0327": 3}))
+    analysis, excerpt = inspected(write("text.txt", "abç?ba"), vocabulary=vocabulary)
     assert_reads(analysis, model[1], model[0](torch.tensor([1, 2, 3, 0, 2, 1])).detach())
-    assert excerpt.axis.labels == [list("abc?ba")]
+    assert excerpt.axis.labels == [list("abç?ba")]
     with pytest.raises(ValueError, match="--vocabulary"):
         inspected("text.txt")
     with pytest.raises(ValueError, match="not a token from 0 to 3"):
@@ -139,6 +145,7 @@ def test_text_is_read_through_a_vocabulary(write):
         ("wide.csv --column a --column b --column z", "no column 'z'"),
         ("unfilled.csv", "there are 2 columns of numbers"),
         ("spoilt.csv", "'x' in row 3. Mend them"),
+        ("nameless.csv", "could be names or data"),
         ("gap.csv", "'b' in row 3 is not a number"),
     ],
 )
@@ -148,6 +155,7 @@ def test_bad_input_is_refused_with_its_cause(lstm, write, capsys, arguments, mes
     write("wide.csv", "a,b,c,d\n1,2,3,4\n5,6,7,8\n")
     write("unfilled.csv", "step,a,b,c\n1,2,3,\n2,6,7,\n")
     write("spoilt.csv", "a,b,c,d\n" + "1,2,3,4\n5,x,7,8\n2,3,1,1\n" * 2)
+    write("nameless.csv", "NaN,0.5,1.5\n1.5,2.5,3.5\n4.5,5.5,6.5\n")
     write("gap.csv", "a,b,c\n1,2,3\n4,,6\n7,8,9\n")
     assert main(["inspect", "model.safetensors", *arguments.split()]) == 2
     assert message in capsys.readouterr().err

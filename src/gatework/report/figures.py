@@ -54,11 +54,12 @@ def plot_memory(analysis: Analysis) -> Figure:
 
 
 def colour_range(layer: Layer, name: str) -> tuple[float, float]:
-    """0 to 1 for a gate. Otherwise all but the largest hundredth of the values, so that one spike hides nothing."""
+    """0 to 1 for a gate. Otherwise most of the values, so that a spike or a few drifting units do not hide the rest."""
     if layer._is_gate(name):
         return 0.0, 1.0
     values = np.nan_to_num(layer._real(name), posinf=0, neginf=0)
-    high = float(np.quantile(np.abs(values), 0.99) or np.abs(values).max() or 1)
+    usual, large, largest = np.quantile(np.abs(values), [0.75, 0.99, 1])
+    high = float(min(5 * usual, large) or large or largest or 1)
     return -high if (values < 0).any() else 0.0, high
 
 

@@ -1,7 +1,8 @@
 """From a model's file and a file of data to an analysis."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from gatework import _models
 from gatework.data.source import Source
@@ -18,11 +19,12 @@ def inspect(
     window: Window,
     *,
     layer: str | None = None,
+    options: Mapping[str, Any] | None = None,
     columns: Sequence[str] = (),
     decimal: str | None = None,
     vocabulary: Path | None = None,
 ) -> tuple[Analysis, Excerpt]:
-    contents = _models.read(model, layer, {})
+    contents = _models.read(model, layer, options or {})
     if (contents.job or {}).get("name") in tuple(EXCERPTS):
         for flag, value in {"column": columns, "decimal": decimal, "vocabulary": vocabulary}.items():
             if value:

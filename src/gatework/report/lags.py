@@ -80,7 +80,7 @@ def sensitivity(layers: Sequence[Sequence[Run]], generator: torch.Generator) -> 
             continue
         sides = {reverse for layer in layers[: depth + 1] for run in layer for reverse in run.reverse}
         span = (1.0, 0.0) if len(sides) == 2 else (0.0 if True in sides else 1.0, 0.5)
-        mean = _Mean(lengths)
+        means = {later: _Mean(lengths) for later in sides}
         for origins in _origins(lengths, *span):
             seeds = [run.seed(run.y, origins, generator) for run in top]
             found = torch.autograd.grad([run.y for run in top], inputs, seeds, retain_graph=True, allow_unused=True)
@@ -88,17 +88,17 @@ def sensitivity(layers: Sequence[Sequence[Run]], generator: torch.Generator) -> 
             if not parts:
                 break
             sizes = torch.linalg.vector_norm(torch.stack(parts).sum(0), dim=(2, 3))[..., None]
-            for later in sides:
+            for later, mean in means.items():
                 mean.add(*mean.gathered(sizes, origins, later=later))
         else:
             break
-    curve = mean.result()[:, 0]
-    curve[1:] *= len(sides)
+    curve = torch.stack([mean.result()[:, 0] for mean in means.values()]).sum(0)
+    curve[0] /= len(means)  # the origin lies on both sides
     return curve / curve.nan_to_num(0, 0).max().clamp(min=torch.finfo(curve.dtype).tiny)
 
 
 def _origins(lengths: Tensor, start: float, end: float) -> Tensor:
     """[rounds, B]: steps spread evenly from the share `start` of each sequence to the share `end`."""
     rounds = -(-_SAMPLES // int(lengths.count_nonzero()))
-    shares = torch.linspace(start, end, max(rounds, 2 if abs(start - end) == 1 else 1), device=lengths.device)
+    shares = torch.linspace(start, end, max(rounds, 3 if abs(start - end) == 1 else 1), device=lengths.device)
     return (shares[:, None] * (lengths - 1).clamp(min=0)).round().long()

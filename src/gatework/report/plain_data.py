@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -90,6 +91,13 @@ def _read_table(
     table = data.table(header=False)
     if not _is_headless(table):
         table = data.table(wanted=columns[0] if columns else None)
+        header = as_text(table.columns.to_series())
+        numbered = header[_are_numbers(header)]
+        if not columns and 2 * len(numbered) > len(header) and not _counts(numbered):
+            raise ValueError(
+                f"{data} starts with {listing(header.tolist(), 4)}, which could be names or data. "
+                "Put a row of names above the data or, if these are names, give each with --column"
+            )
     notes += table.attrs["notes"]
     numeric = {}
     for name in [find_column(table, column) for column in columns] or table.columns:
@@ -120,7 +128,7 @@ def _read_table(
 
 
 def _are_numbers(cells: Column) -> Array:
-    return as_text(cells).str.fullmatch(_NUMBER).to_numpy(bool)
+    return as_text(cells).str.normalize("NFKC").str.fullmatch(_NUMBER).to_numpy(bool)
 
 
 def _is_index(name: Hashable, values: Array) -> bool:
@@ -128,13 +136,15 @@ def _is_index(name: Hashable, values: Array) -> bool:
 
 
 def _is_headless(table: pd.DataFrame) -> bool:
-    """Whether the first row is numbers too, perhaps after a time, and not the 0, 1, 2 by which pandas names columns."""
+    """Whether the first row is numbers too, perhaps after a time."""
     cells = as_text(table.iloc[0].astype(object))
-    if len(cells) > 1 and cells.tolist() == list(map(str, range(len(cells)))):
-        return False
-    starts_as_data = bool(re.match(r"[-+−]?[.,]?[0-9]", cells.iloc[0]))
-    is_number = _are_numbers(cells)
-    return starts_as_data and bool(is_number.any() and (is_number | (cells == ""))[1:].all())
+    starts_as_data, is_number = bool(re.match(r"[-+−]?[.,]?\d", cells.iloc[0])), _are_numbers(cells)
+    return starts_as_data and not _counts(cells) and bool(is_number.any() and (is_number | (cells == ""))[1:].all())
+
+
+def _counts(cells: Column) -> bool:
+    """Whether they are the 0, 1, 2 with which pandas names an array's columns."""
+    return len(cells) > 1 and cells.tolist() == list(map(str, range(len(cells))))
 
 
 def _read_tokens(data: Source, vocabulary: Path, notes: list[str]) -> tuple[Array, list[str], str]:
@@ -145,6 +155,7 @@ def _read_tokens(data: Source, vocabulary: Path, notes: list[str]) -> tuple[Arra
         numbers = {token: number for number, token in enumerate(known)} if isinstance(known, list) else known
     if not isinstance(numbers, dict) or {(type(token), type(n)) for token, n in numbers.items()} != {(str, int)}:
         raise ValueError(f"{vocabulary} must be a JSON list of tokens, or an object of tokens and their numbers")
+    numbers = {unicodedata.normalize("NFC", token): n for token, n in numbers.items()} | numbers  # as `split` does
     by_character = 2 * sum(len(token) == 1 for token in numbers) > len(numbers)
     tokens = split(data.text(), "character" if by_character else "word")
     if not any(token in numbers for token in tokens):
