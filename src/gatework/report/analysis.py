@@ -56,7 +56,7 @@ class Analysis:
         for layer in self.layers:
             typical, longest = map(findings.duration, (np.median(layer.memory_times), layer.memory_times.max()))
             lines.append(f"{layer.name} ({layer.cell}): the median memory time is {typical}, the longest {longest}.")
-        return "\n\n".join(["\n".join(lines), *map(str, self.findings or [findings.all_clear(self.layers)])])
+        return "\n\n".join(["\n".join(lines), *(list(map(str, self.findings)) or [findings.all_clear(self.layers)])])
 
 
 def analyse(model: torch.nn.Module | Network, *inputs: Any, window: int | None = None, **options: Any) -> Analysis:

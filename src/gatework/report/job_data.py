@@ -63,7 +63,7 @@ def _classify(job: Classifier, data: Source, window: Window) -> Excerpt:
     else:
         chosen, note = window.cut(len(inputs), lambda row: len(inputs[row]), encoding.stride)
         series = [inputs[row][steps] for row, steps in chosen.items()]
-        encoded, along = encoding.encode(series)[0], {"series": series, "channels": job.facts["roles"]["channels"]}
+        encoded, along = encoding.encode(series)[0], {"series": series, "channels": job._facts["roles"]["channels"]}
     batch = job._batch(encoded, np.arange(len(chosen)))
     answers = job.classes_[job.network(*batch).argmax(1).numpy()]
     titles = [f"example {row:,}, labelled {answer} by the model" for row, answer in zip(chosen, answers, strict=True)]
@@ -75,7 +75,7 @@ def _tag(job: Tagger, data: Source, window: Window) -> Excerpt:
     chosen, note = window.cut(len(every), lambda row: len(every[row]))
     sentences = [every[row][steps] for row, steps in chosen.items()]
     batch = job._corpus(sentences).batch(np.arange(len(sentences)), _CPU)
-    alphabet = np.array(["\ufffd", *job.facts["characters"]])
+    alphabet = np.array(["\ufffd", *job._facts["characters"]])
     spelt = [alphabet[row[:n]].tolist() for row, n in zip(batch.characters.numpy(), batch.word_lengths, strict=True)]
     axis, spelling = Axis(_titles(chosen), sentences, " "), {"spelling": Axis(labels=spelt, joiner="")}
     return Excerpt(job.network, lambda: job.network(batch), axis, [note], "sentence", spelling)
@@ -118,11 +118,11 @@ def _translate(job: Translator, data: Source, window: Window) -> Excerpt:
 
 
 def _transcribe(job: Transcriber, data: Source, window: Window) -> Excerpt:
-    listing, classes = job._read(data, labelled=False), np.array(["blank", *job.facts["characters"]])
-    if listing.medium not in (None, job.facts["medium"]):
+    listing, classes = job._read(data, labelled=False), np.array(["blank", *job._facts["characters"]])
+    if listing.medium not in (None, job._facts["medium"]):
         raise ValueError(f"this model reads {job._noun}s, and {data} names other files")
     picture = cache(lambda row: job._pictures([listing.files[row]]).values.astype(np.float32))
-    chosen, note = window.cut(len(listing.files), lambda row: len(picture(row)), job.facts["stride"])
+    chosen, note = window.cut(len(listing.files), lambda row: len(picture(row)), job._facts["stride"])
     pictures = [picture(row)[steps] for row, steps in chosen.items()]
     x, lengths = map(torch.from_numpy, Ragged(pictures).padded(np.arange(len(pictures))))
     logits, frames = job.network(x, lengths)
@@ -133,7 +133,7 @@ def _transcribe(job: Transcriber, data: Source, window: Window) -> Excerpt:
         shown = np.append(likely[chances[likely].argmax(1).argsort()], 0)
         titles.append(f"{listing.names[row]} → {''.join(classes[found[0].tokens])}")
         alignments.append(Alignment(titles[-1], classes[shown].tolist(), [], chances[shown]))
-    axis = Axis(titles, series=[each[:, ::-1] if job.facts["medium"] == "image" else each for each in pictures])
+    axis = Axis(titles, series=[each[:, ::-1] if job._facts["medium"] == "image" else each for each in pictures])
     return Excerpt(job.network, lambda: job.network(x, lengths), axis, [note], alignments=alignments, grid_axis=0)
 
 
