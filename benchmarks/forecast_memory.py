@@ -28,7 +28,7 @@ def minutes(rng: np.random.Generator) -> tuple[pd.DataFrame, str]:
 def shops(rng: np.random.Generator) -> tuple[pd.DataFrame, str]:
     """5,000 series of 200 days."""
     days, shop = np.tile(pd.date_range("2020-01-01", periods=200), 5000), np.arange(ROWS) // 200
-    load = rng.poisson((5 + shop % 50) * (1 + (pd.DatetimeIndex(days).dayofweek > 4)))
+    load = rng.poisson((5 + shop % 50) * (1 + (pd.DatetimeIndex(days).day_of_week > 4)))
     return pd.DataFrame({"shop": shop, "day": days, "load": load}), "--id shop --horizon 14"
 
 

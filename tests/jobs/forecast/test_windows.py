@@ -61,6 +61,16 @@ def test_noise_and_random_walks_have_no_cycle(seed):
     assert recipe_of(noise).seasons == recipe_of(noise.cumsum()).seasons == []
 
 
+@pytest.mark.parametrize(("freq", "season"), [("MS", 12), ("QS", 4), ("D", 7)])
+def test_a_calendar_s_cycle_is_kept_only_if_the_series_shows_it(freq, season):
+    rng, cycle = np.random.default_rng(0), np.sin(2 * np.pi * np.arange(120) / season)
+    walks = rng.standard_normal((20, 120)).cumsum(axis=1)
+    plain = [recipe_of(walk, freq) for walk in walks]
+    assert {recipe.naive_season for recipe in plain} == {season}
+    assert sum(not recipe.seasons for recipe in plain) >= 13  # chance passes the test in about one series of six
+    assert all(season in recipe_of(values, freq).seasons for values in (cycle, *(walks + 3 * cycle)))
+
+
 @pytest.mark.parametrize("power", [0.0, 0.5, 1.0])
 def test_the_power_that_steadies_the_swings_is_found_and_can_be_undone(power):
     level = np.linspace(50, 1000, 1200)
@@ -72,3 +82,10 @@ def test_the_power_that_steadies_the_swings_is_found_and_can_be_undone(power):
 
 def test_a_series_longer_than_the_search_still_shows_its_cycle():
     assert recipe_of(np.sin(2 * np.pi * np.arange(450_000) / 50)).seasons == [50]
+
+
+def test_a_weekend_does_not_pass_for_a_trend():
+    times = pd.date_range("2024-01-01", periods=24 * 42, freq="h")
+    panel = to_panel(pd.DataFrame({"y": np.sin(times.hour) - 5.0 * (times.day_of_week > 4)}, times), Layout("y"))
+    windows = Windows(panel, choose_recipe(panel, panel.lengths, 24), panel.lengths)
+    assert windows.cut(np.arange(24 * 35, 24 * 42), CPU).slopes.abs().max() < 1e-6

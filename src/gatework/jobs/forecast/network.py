@@ -20,17 +20,16 @@ from torch.nn.functional import dropout, pad, softplus
 
 from gatework.jobs.base import output_size
 from gatework.jobs.forecast.recipe import Recipe
-from gatework.jobs.forecast.smoothers import LEVEL_DECAYS
+from gatework.jobs.forecast.smoothers import LEVEL_DECAYS, damped
 from gatework.jobs.forecast.windows import Batch
 from gatework.nn import Recurrent
 
-# Starting values, rounded from a fit to some 300 short series of the M1, M3 and Tourism competitions.
+# Starting values, rounded from fits to some hundreds of short series of the M1, M3 and Tourism competitions.
 _LEVEL_LOGITS, _MEAN_LOGIT = (1.0, 0.5, 0.5, 1.0), -1.0
 _SLOPE_LOGITS = (0.0, 0.7, 0.4, 0.5, -0.8)  # no slope, the running ones, the newest
 _SLOPE_TILTS = (-0.4, 0.4, 0.0, 0.0, 0.3)  # added at the first step ahead, and taken away at the last
-_HEED = (5.0, 7.0, 2.0)  # the logit that a profile, a level and a slope lose for each factor of e in their error
+_HEED = (5.0, 7.0, 7.0)  # the logit that a profile, a level and a slope lose for each factor of e in their error
 
-_DAMPING = 0.8  # of the newest slope, per step
 _PRIOR_PACE = 12.0  # the few weights that all windows share learn this much faster than the rest
 _UNIT_DROPOUT = 0.2
 _LAYER_DROPOUT = 0.3  # so the blend learns to stand alone, and the layer only to improve on it
@@ -40,6 +39,7 @@ class ForecastNetwork(nn.Module):
     trust: Tensor
     ages: Tensor
     steps: Tensor
+    damped_steps: Tensor
     curves: Tensor
     start: Tensor
     span_ages: Tensor
@@ -70,6 +70,7 @@ class ForecastNetwork(nn.Module):
         logits.split(self.sizes)[-4].add_(torch.tensor(_SLOPE_TILTS)[:, None] * (2 * near - 1))
         constants = {
             "steps": steps,
+            "damped_steps": torch.tensor([damped(step + 1) for step in range(recipe.horizon)]),
             "ages": ages,
             "curves": torch.stack([torch.ones_like(near), 2 * near - 1, near**3]),  # of a weight over the horizon
             "start": logits,
@@ -111,8 +112,7 @@ class ForecastNetwork(nn.Module):
         levels = levels - profile_levels @ mix  # without the season: [B, levels, H]
         slope = batch.slopes[:, None] @ slope_mix[:, 1:-1]  # [B, 1, H]
         newest = (levels[:, 0] - levels[:, 1]) / ages[:, 1].clamp(min=0.5)
-        damped_steps = _DAMPING * (1 - _DAMPING**self.steps) / (1 - _DAMPING)
-        trend = slope[:, 0] * self.steps + slope_mix[:, -1] * newest * damped_steps
+        trend = slope[:, 0] * self.steps + slope_mix[:, -1] * newest * self.damped_steps
         # A mean of past steps describes the series as it was at their mean age, so the slope brings it up to date.
         levels = torch.cat([levels + slope * ages, batch.means[..., None] + slope * self.span_ages], 1)
         season = (mix * profiles[:, window:].mT).sum(1)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from gatework.data.columns import Floats, Integers
 from gatework.data.panel import Panel
-from gatework.jobs.forecast.seasons import Profile, choose_seasons, plan_profiles
+from gatework.jobs.forecast.seasons import Profile, choose_seasons, is_absent, plan_profiles
 from gatework.jobs.forecast.timeline import Timeline
 
 DAY = 86400.0
@@ -86,6 +86,8 @@ def choose_recipe(panel: Panel, ends: Integers, horizon: int) -> Recipe:
     timeline = Timeline([end for _, end in used])
     joined = timeline.join(targets)
     misses = {season: mean_size(joined - timeline.lagged(joined, season)) for season in seasons}
+    if len(seasons) == 1 and seasons[0] in panel.frequency.seasons and is_absent(targets, seasons[0]):
+        seasons = []  # it would only add noise and delay the slopes. The naive baseline keeps it
     columns = pd.DataFrame(
         np.concatenate([np.hstack([series.past[:end], series.future[:end]]) for series, end in used])
     )
@@ -97,7 +99,7 @@ def choose_recipe(panel: Panel, ends: Integers, horizon: int) -> Recipe:
         year=YEAR / step if step else None,
         calendar=[cycle for cycle in (DAY, 7 * DAY, MONTH, YEAR) if step and 2 * step < cycle <= step * length / 3],
         naive_season=min(
-            (season for season in seasons if not math.isnan(misses[season])), key=misses.__getitem__, default=None
+            (season for season in misses if not math.isnan(misses[season])), key=misses.__getitem__, default=None
         ),
         power=_choose_power(targets, block),
         knee=float(joined[joined > 0].min() / 2) if (joined > 0).any() else 1.0,

@@ -9,6 +9,8 @@ from gatework.data.columns import Floats
 from gatework.jobs.forecast.timeline import Timeline
 
 _SEARCHED = 100_000  # the newest steps of a series, in which a cycle is looked for
+_SERIES_SEARCHED = 200
+_LONGEST_TESTED = 24  # a mean for each step of a longer cycle is too noisy to rule the cycle out
 
 
 class Profile(NamedTuple):
@@ -80,6 +82,39 @@ def choose_seasons(targets: Sequence[Floats], calendar: Sequence[int], length: i
     return sorted(seasons)
 
 
+def is_absent(targets: Sequence[Floats], season: int) -> bool:
+    """Whether the series are long enough to show a short cycle, and few do, as with prices or adjusted figures."""
+    if season > _LONGEST_TESTED:
+        return False
+    spread_out = targets[:: 1 + len(targets) // _SERIES_SEARCHED]
+    scores = [score for target in spread_out if (score := _evidence(target, season)) is not None]
+    return bool(scores) and bool(np.mean(np.array(scores) > 1) < 0.25)
+
+
+def _evidence(target: Floats, season: int) -> float | None:
+    """What a mean for each step of the cycle adds to a line and the last two values, in standard deviations of chance.
+
+    This is a likelihood-ratio test. None if the series is too short, or so exact that there is nothing left to explain.
+    """
+    target = target[-max(12 * season, 100) :]
+    steps = np.arange(2, len(target))
+    table = np.column_stack([target[2:], target[1:-1], target[:-2]])
+    known = ~np.isnan(table).any(axis=1)
+    table, steps = table[known], steps[known]
+    if len(table) < 3 * season - 2 or (freedom := len(table) - season - 3) < season or not table.std():
+        return None
+    table = (table - table.mean()) / table.std()
+
+    def unexplained(means: Floats) -> float:
+        inputs = np.column_stack([table[:, 1:], steps / len(target), means])
+        return float(np.mean((table[:, 0] - inputs @ np.linalg.lstsq(inputs, table[:, 0], rcond=None)[0]) ** 2))
+
+    if (without := unexplained(np.ones(len(steps)))) < 1e-10:
+        return None
+    ratio = freedom * np.log(without / (unexplained(np.eye(season)[steps % season]) + 1e-20))
+    return float((ratio - (season - 1)) / np.sqrt(2 * (season - 1)))
+
+
 def _is_multiple(long: int, short: int, most: float = np.inf) -> bool:
     times = round(long / short)
     return 1 <= times <= most and abs(long - times * short) <= 0.1 * short
@@ -87,7 +122,7 @@ def _is_multiple(long: int, short: int, most: float = np.inf) -> bool:
 
 def _strongest_cycle(targets: Sequence[Floats], longest: int) -> int | None:
     """The highest clear peak of the autocorrelation: of the changes or, failing that, of the values less a line."""
-    usable = [target[-_SEARCHED:] for target in targets if len(target) >= 4 * longest][:200]
+    usable = [target[-_SEARCHED:] for target in targets if len(target) >= 4 * longest][:_SERIES_SEARCHED]
     if longest < 3 or not usable:
         return None
     for prepare in (np.diff, _less_line):

@@ -5,7 +5,7 @@ of it is known at its row: no value depends on a later one.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -15,19 +15,27 @@ from gatework.jobs.forecast.seasons import compute_profiles, steady_profile
 from gatework.jobs.forecast.timeline import Timeline
 
 LEVEL_DECAYS = (1e-3, 0.5, 0.8, 0.95)
-_WORST_RECORD = 3.0
+_DAMPING = 0.8  # of the newest slope, per step
+_WORST_RECORD, _BEST_RECORD = 3.0, -1.0
+
+
+def damped(steps: int) -> float:
+    """How many steps' worth of the newest slope a forecast takes, this far ahead."""
+    return _DAMPING * (1 - _DAMPING**steps) / (1 - _DAMPING)
 
 
 class Smoothers:
     def __init__(self, recipe: Recipe, line: Timeline, values: Floats) -> None:
         self._recipe, self._line, self._values = recipe, line, values
         horizon, self._season = recipe.horizon, min(recipe.seasons, default=1)
-        self._gaps = sorted({1, max(horizon // 2, 1)})
+        self._gaps = sorted({1, max(horizon // 2, 1), horizon})
         self._decay = 1 - 1 / (8 * max(min(self._season, 4 * recipe.window), horizon, 4))
 
         self.profiles = compute_profiles(recipe.profiles, line, values)
         self.means = np.stack([line.mean(values, span) for span in recipe.spans], axis=1)
-        growth = (values - line.lagged(values, self._season)) / self._season
+        # Growth is measured over a whole week, say, or each weekend would pass for a trend.
+        self._cycle = recipe.profiles[steady_profile(recipe.profiles)].lag if recipe.profiles else 1
+        growth = (values - line.lagged(values, self._cycle)) / self._cycle
         memories = (max(horizon / 2, 3), max(4 * horizon, 12), max(30 * horizon, 100))
         self.slopes = np.nan_to_num(np.stack([line.decayed(growth, 1 - 1 / steps) for steps in memories], axis=1))
 
@@ -47,7 +55,7 @@ class Smoothers:
             contests.append(self._compare(self._season_errors(adjusted if group else values, rivals)))
         contests += [self._compare(self._level_errors(adjusted)), self._compare(self._slope_errors())]
         known = np.maximum(line.steps - self._season, 0)[:, None]
-        contests.append(contests[-1][:, 1:2])  # the newest slope stands or falls with the quickest running one
+        contests.append(self._newest_slope_record(adjusted)[:, None])
         records = np.hstack(contests)
         records *= known / (known + 4)  # a few errors prove little
         return records
@@ -65,14 +73,25 @@ class Smoothers:
             yield self._recent(adjusted - line.lagged(level + drift * (age + gap), gap) for gap in self._gaps)
 
     def _slope_errors(self) -> Iterator[Floats]:
-        line, gap = self._line, self._season * math.ceil(self._gaps[-1] / self._season)
-        change = np.where(line.steps > self._season + gap, self._values - line.lagged(self._values, gap), np.nan)
+        line, gap = self._line, self._cycle * math.ceil(self._gaps[-1] / self._cycle)
+        change = np.where(line.steps > self._cycle + gap, self._values - line.lagged(self._values, gap), np.nan)
         yield self._recent([change])
         for slope in self.slopes.T:
             yield self._recent([change - gap * line.lagged(slope, gap)])
 
+    def _newest_slope_record(self, adjusted: Floats) -> Floats:
+        """It fades within a cycle, so it meets the other slopes in a contest of its own, over shorter gaps."""
+
+        def error(slope: Floats | float, reach: Callable[[int], float]) -> Floats:
+            return self._recent(adjusted - self._line.lagged(adjusted + slope * reach(gap), gap) for gap in self._gaps)
+
+        newest = error(adjusted - self._line.decayed(adjusted, LEVEL_DECAYS[1]), damped)
+        best_other = np.min([error(slope, float) for slope in (0.0, *self.slopes.T)], axis=0)
+        record: Floats = np.nan_to_num(newest - best_other).clip(_BEST_RECORD, _WORST_RECORD)
+        return record
+
     def _recent(self, errors: Iterable[Floats]) -> Floats:
-        logs = [np.log(self._line.decayed(np.abs(error), self._decay) + 1e-100) for error in errors]
+        logs = [np.log(self._line.decayed(np.abs(error), self._decay) + 1e-300) for error in errors]
         return np.asarray(np.mean(logs, axis=0), np.float32)
 
     @staticmethod
