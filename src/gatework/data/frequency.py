@@ -171,7 +171,9 @@ def _commonest(values: Integers) -> int:
 
 def _step(gaps: Integers, clock: bool = False) -> int:
     if not len(gaps):
-        raise ValueError("No series has two different times, so the frequency is unknown. Check --time and --id.")
+        raise ValueError(
+            "No series has two different times, so the frequency is unknown. Add rows, or check --time and --id."
+        )
     usual, middle = _commonest(gaps), float(np.median(gaps))
     if (gaps % usual == 0).mean() >= 0.9 and usual > middle / 20:
         return usual

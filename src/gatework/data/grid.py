@@ -12,6 +12,7 @@ from gatework.data.panel import Panel, Series
 MAX_VALUES = 50_000_000  # steps of all series, gaps included, times the columns used
 MAX_AHEAD = 100_000  # steps beyond a series' end for which future values are kept
 MIN_FILLED = 0.05  # share of the steps that must have a row
+_STRAY_RANGES = 4
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,8 @@ def _describe(panel: Panel, rows: Rows, phase: Integers, first: Integers, last: 
     begin, end = panel.labels(np.array([ticks[0].min(), ticks[1].max()]))
     sizes = " to ".join(f"{size:,}" for size in sorted({lengths[lengths > 0].min(), lengths.max()}))
     notes.append(f"Found {len(panel.series):,} series of {sizes} steps, {panel.frequency}, from {begin} to {end}.")
+    if early := int((ticks[1] <= ticks[1].max() - panel.frequency.step).sum()):
+        notes.append(f"Each series goes on from its own end, which for {early:,} of them is before {end}.")
     if not lengths.all():
         notes.append(f"Left out {(lengths == 0).sum():,} series without any {quote(layout.target)}.")
 
@@ -136,3 +139,21 @@ def _describe(panel: Panel, rows: Rows, phase: Integers, first: Integers, last: 
     for label, values in zip((layout.target, *layout.widened(layout.past + layout.future)), rows.values, strict=True):
         if empty := int(np.isnan(values[inside]).sum()):
             notes.append(f"{quote(label)} is missing in {count(empty, 'row')}.")
+    if strays := [(series, step) for series in panel.series if (step := _stray_step(series.target)) is not None]:
+        series, step = strays[0]
+        time, value = panel.labels(np.array([series.start + step * panel.frequency.step]))[0], series.target[step]
+        others = f" So is one in {len(strays) - 1:,} more series." if len(strays) > 1 else ""
+        notes.append(
+            f"The value of {quote(panel.name(series))} at {time} is far from all its others.{others} If it is a "
+            f"mistake, it will distort the forecast: mend it, or pass --missing={repr(float(value)).removesuffix('.0')}"
+        )
+
+
+def _stray_step(target: Floats) -> int | None:
+    """Where a series has one value that lies several times the range of the rest outside that range."""
+    known = np.sort(target[~np.isnan(target)])
+    if len(known) < 12 or not (reach := _STRAY_RANGES * (known[-2] - known[1])):
+        return None
+    if known[-1] - known[-2] > reach:
+        return int(np.nanargmax(target))
+    return int(np.nanargmin(target)) if known[1] - known[0] > reach else None

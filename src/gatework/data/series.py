@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from gatework.data.categories import find_categories, indicators
-from gatework.data.columns import Column, Floats, Integers, as_text, count, fold, listing, quote
+from gatework.data.columns import Column, Floats, Integers, as_text, count, first, fold, listing, quote
 from gatework.data.dates import NO_TIME, Stamps
 from gatework.data.frequency import Calendar, Frequency, find_calendar
 from gatework.data.grid import Rows, fill, place
@@ -21,6 +21,7 @@ from gatework.data.times import Times, find_time, read_times
 __all__ = ["Layout", "Panel", "Series", "to_panel"]
 
 MAX_ODD = 0.1  # share of the rows that may clash with another, or lie far from any step
+MAX_SIZE = 1e100  # of a value, so that sums of squares cannot overflow
 
 
 def to_panel(
@@ -150,6 +151,11 @@ def _positions(series: Integers) -> Integers:
 def _read_values(column: Column, layout: Layout, notes: list[str]) -> Floats:
     values, remarks = to_numbers(column, missing=layout.missing, decimal=layout.decimal)
     notes += remarks
+    if (absurd := np.abs(values) > MAX_SIZE).any():
+        raise ValueError(
+            f"In column {quote(column.name)}, {first(column, absurd)} is beyond the limit of {MAX_SIZE:g}. Use a "
+            "larger unit or, if it marks a missing value, name it with --missing."
+        )
     known = values[~np.isnan(values)]
     for mark in (-99, -200, -999, -9999, -99.9, -999.9):
         others = known[known != mark]

@@ -52,6 +52,12 @@ def test_evaluate_agrees_with_predicting_from_each_origin(model):
     )
 
 
+def test_a_series_is_known_again_under_another_spelling():
+    frame = sales(112).assign(shop=7)
+    model = fit(frame[:96], ids="shop")
+    assert model.evaluate(frame.astype({"shop": float}).rename(columns=str.upper)) == model.evaluate(frame)
+
+
 def test_scoring_the_rows_that_it_learnt_from_warns(model):
     with pytest.warns(UserWarning, match="flatter"):
         model.evaluate(sales())
@@ -157,6 +163,7 @@ def test_the_interval_covers_its_level_of_new_points(level):
         (1e12 + np.arange(30), 1e12 + np.arange(30, 33), 0.5),
         (np.arange(10.0), [10, 11, 12], 1.0),
         (1e-20 * np.arange(30), 1e-20 * np.arange(30, 33), 0.5e-20),
+        (1e-200 * np.arange(1, 31), 1e-200 * np.arange(31, 34), 0.5e-200),
         (1.1 ** np.arange(40), 1.1 ** np.arange(40, 43), 2.0),
     ],
 )
@@ -200,6 +207,16 @@ def test_memory_does_not_grow_with_the_window():
         (sales(), {"level": 80}, "level must lie between 0 and 1"),
         (sales(), {"cell": "lsmt"}, "built-in cell: .*lstm"),
         (sales(), {"past": ["price"]}, "no column 'price'. The columns are 'month', 'sales'"),
+        (sales(), {"hidden_size": 10**6}, "hidden_size can be at most"),
+        (sales().assign(sales=1e200), {}, "beyond the limit"),
+        (sales().assign(sales=np.inf), {}, "holds no numbers"),
+        (sales(1), {}, "Add rows"),
+        (sales()[:0], {}, "no rows"),
+        (
+            pd.DataFrame({"sales": 1.0, "shop": np.maximum(np.arange(7000), 5999)}),
+            {"horizon": 10_000, "ids": "shop"},
+            "the limit is 10,000,000",
+        ),
         (sales(5), {"horizon": 1}, "needs 8 steps"),
         (sales().assign(lower=1), {"ids": "lower"}, "would clash"),
         (sales()["sales"], {}, "Expected a pandas DataFrame"),

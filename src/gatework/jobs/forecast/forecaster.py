@@ -180,8 +180,8 @@ class Forecaster(Job[ForecastNetwork]):
 def _check_size(panel: Panel, horizon: int) -> None:
     if (steps := int((panel.lengths + horizon).sum())) > MAX_STEPS:
         raise ValueError(
-            f"the series and their forecasts come to {steps:,} steps, and the limit is {MAX_STEPS:,}; use fewer series, "
-            "coarser steps, a shorter horizon or only the newer rows"
+            f"the series and their forecasts come to {steps:,} steps, and the limit is {MAX_STEPS:,}; use fewer "
+            "series, coarser steps, a shorter horizon or only the newer rows"
         )
 
 
