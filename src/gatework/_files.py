@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_DESCRIPTORS = Path("/proc/self/fd")
-
 
 @contextmanager
 def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
@@ -20,39 +18,21 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         yield Path(path)  # a pipe or a device must be written to, not replaced
         return
     target = Path(os.path.realpath(path))
-    named = draft = target.with_name(f".gatework-{uuid.uuid4().hex}.tmp")
+    draft = target.with_name(f".gatework-{uuid.uuid4().hex}.tmp")
     if target.exists() and not os.access(target, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
     try:
-        with _draft_of(named) as draft:
-            with suppress(FileNotFoundError, PermissionError):  # a new file, or a disk that has no permissions
-                draft.chmod(target.stat().st_mode & 0o777)
-            yield draft
-            with draft.open("ab") as file:
-                os.fsync(file.fileno())
-        named.replace(target)
+        draft.touch()
+        with suppress(FileNotFoundError, PermissionError):  # a new file, or a disk that has no permissions
+            draft.chmod(target.stat().st_mode & 0o777)
+        yield draft
+        with draft.open("ab") as file:
+            os.fsync(file.fileno())
+        draft.replace(target)
     except OSError as error:
-        if error.errno and str(error.filename or draft) in (str(draft), str(named)):
+        if error.errno and str(error.filename or draft) == str(draft):
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
         raise
     finally:
         with suppress(OSError):
-            named.unlink()
-
-
-@contextmanager
-def _draft_of(path: Path) -> Iterator[Path]:
-    """An empty file, at `path` when the block ends. On Linux it has no name until then, so a kill leaves nothing."""
-    descriptor = None
-    if _DESCRIPTORS.is_dir():
-        with suppress(OSError, AttributeError):  # not every system or file system can
-            descriptor = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
-    if descriptor is None:
-        path.touch()
-        yield path
-        return
-    try:
-        yield (draft := _DESCRIPTORS / str(descriptor))
-        os.link(draft, path, src_dir_fd=descriptor)  # without a dir_fd, Python links the entry in /proc itself
-    finally:
-        os.close(descriptor)
+            draft.unlink()

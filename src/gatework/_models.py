@@ -51,7 +51,8 @@ def read(path: str | os.PathLike[str], layer: str | None, options: Mapping[str, 
 
     if model_file.is_model_file(path):
         if layer is not None or options:
-            raise ValueError(f"{path} is a gatework model, which loads whole. Drop {next(iter(options), 'layer')}=")
+            unwanted = next(iter(options), "layer")
+            raise ValueError(f"{path} is a gatework model, which loads whole. Leave out the option {unwanted!r}")
         return model_file.read(path)
     from gatework.convert import foreign, reading
 

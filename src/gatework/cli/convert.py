@@ -4,12 +4,10 @@ IN is a gatework model, or an ONNX, Keras or PyTorch file. The ending of OUT cho
 """
 
 import argparse
-import json
 import sys
 from pathlib import Path
-from typing import Any
 
-from gatework.cli.options import output_path, refuse_overwriting
+from gatework.cli.options import named_value, output_path, refuse_overwriting
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layer", metavar="NAME", help="take this one recurrent layer out of a larger model")
     parser.add_argument(
         "--option",
-        type=_option,
+        type=named_value,
         action="append",
         default=[],
         metavar="NAME=VALUE",
@@ -42,10 +40,3 @@ def run(arguments: argparse.Namespace) -> None:
         say=lambda line: print(line, file=sys.stderr),
     )
     print(*written, sep="\n")
-
-
-def _option(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not (name and equals):
-        raise argparse.ArgumentTypeError(f"write NAME=VALUE, not {text!r}")
-    return name, json.loads(value.lower()) if value.lower() in ("true", "false") else value

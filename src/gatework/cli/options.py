@@ -1,6 +1,7 @@
 """Arguments and output that several commands share."""
 
 import argparse
+import json
 import re
 import runpy
 import sys
@@ -78,6 +79,13 @@ def csv_text(table: "pd.DataFrame") -> str:
     """The table as CSV, with its text defused."""
     table = table.apply(lambda column: column.map(defused) if column.dtype.kind == "O" else column)
     return str(table.rename(columns=defused).to_csv(index=False, lineterminator="\n"))
+
+
+def named_value(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"write NAME=VALUE, not {text!r}")
+    return name, json.loads(value.lower()) if value.lower() in ("true", "false") else value
 
 
 def load_cell(text: str) -> "Cell | str":

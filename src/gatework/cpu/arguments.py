@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 from gatework.cpu.ir import Pointer, Value
 from gatework.cpu.layout import Layout
 
-# How a call comes by its packed weights.
-PACK, UNPACKED, ALREADY_PACKED = range(3)
+# Whether a call packs the weights, or reads them where they lie.
+PACK, UNPACKED = range(2)
 
 
 class Header(NamedTuple):

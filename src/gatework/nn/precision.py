@@ -33,10 +33,6 @@ def is_ready(x: Tensor, weight: Tensor) -> bool:
     return x.dtype is weight.dtype and x.dtype in COMPILED and x.is_cpu and not torch.is_autocast_enabled("cpu")
 
 
-def needs_widening(weight: Tensor) -> bool:
-    return weight.dtype not in COMPILED or _is_autocast(weight)
-
-
 def _is_autocast(tensor: Tensor) -> bool:
     kind = "cpu" if tensor.is_cpu else tensor.device.type
     return kind != "meta" and torch.is_autocast_enabled(kind)
