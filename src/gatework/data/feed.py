@@ -68,6 +68,8 @@ def lines_of(source: Source, wanted: str) -> Iterator[str]:
     if suffix in (".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".pq"):
         yield from source.table(wanted=wanted).to_csv(index=False).splitlines()
         return
+    if str(source) == "-" and sys.stdin is None:
+        raise ValueError("Standard input is closed. Pipe the rows in, or name a file.")
     opener: Any = gzip.open if suffix == ".gz" else open
     file = sys.stdin.buffer if str(source) == "-" else opener(source, "rb")
     try:
