@@ -119,6 +119,25 @@ def test_the_two_limits():
         assert list(np.flatnonzero(x[::-1])) == [99 + y[0]]
 
 
-def test_a_length_that_cannot_hold_the_task_is_refused():
-    with pytest.raises(ValueError, match="at least 20"):
-        experiments.adding(np.random.default_rng(0), 1, 5)
+@pytest.mark.parametrize(
+    ("generator", "options", "message"),
+    [
+        (experiments.adding, {"length": 5}, "at least 20"),
+        (experiments.adding, {"length": 100.5}, "whole"),
+        (experiments.two_classes, {"signal": 0}, "signal"),
+        (experiments.two_classes, {"targets": (0, 1, 2)}, "two targets"),
+        (experiments.spike_delays, {"delays": (-10, 0)}, "delays"),
+        (experiments.counting, {"ages": (3, 4, 5)}, "two different ages"),
+    ],
+)
+def test_settings_that_make_no_task_are_refused(generator, options, message):
+    with pytest.raises(ValueError, match=message):
+        generator(np.random.default_rng(0), 1, **options)
+
+
+@pytest.mark.parametrize("name", [name for name in experiments.__all__ if name != "Sequences"])
+def test_every_generator_gives_no_sequences_and_refuses_a_seed_for_a_generator(name):
+    generator = getattr(experiments, name)
+    assert [len(part) for part in generator(np.random.default_rng(0), 0)] == [0, 0, 0]
+    with pytest.raises(ValueError, match="default_rng"):
+        generator(0, 1)

@@ -7,7 +7,7 @@ import pytest
 
 from gatework.cli.main import main
 from gatework.experiments import catalogue, tasks
-from gatework.experiments.protocols import Streak, Task
+from gatework.experiments.protocols import Continual, Streak, Task
 from gatework.experiments.students import Student
 from gatework.experiments.trials import default_seeds, run_trial
 
@@ -77,6 +77,14 @@ def test_a_streak_is_counted_to_the_sequence_and_training_stops_with_it(options,
     student, protocol = Scripted([0, 5, 1700, 3700]), Streak(Task(tasks.adding, 2, 1, 100), 0.04, **options)
     standing = next(standing for standing in protocol.attempt(student, np.random.default_rng(0)) if standing.is_solved)
     assert (standing.sequences, student.seen) == (needed, needed + 2000)
+
+
+def test_predictions_that_are_nan_do_not_survive_a_stream():
+    student = Scripted([])
+    student.test = lambda data: np.full_like(data.y, np.nan)
+    protocol = Continual(Task(tasks.timed_spikes, 1, 1, 10), 0.49)
+    standing = next(protocol.attempt(student, np.random.default_rng(0)))
+    assert (standing.is_solved, standing.test()) == (False, 0)
 
 
 @pytest.mark.parametrize("label", ["3a, T=100 N=3, paper", "3b, T=100 N=3, paper", "6a, 2 symbols, paper"])

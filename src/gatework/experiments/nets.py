@@ -18,13 +18,10 @@ from gatework.online import Learner
 
 
 @cell
-def gate_and_cell(p: Scope, x: Value, c: Value, *, centred: bool = False) -> Value:
-    """The memory cell of experiments 2a and 2b, which reads only the input: c' = c + σ(W_i·x) * σ(W_g·x).
-
-    If `centred`, the second σ is the g of the other experiments, 4σ - 2.
-    """
+def gate_and_cell(p: Scope, x: Value, c: Value) -> Value:
+    """The memory cell of experiments 2a and 2b, which reads only the input: c' = c + σ(W_i·x) * σ(W_g·x)."""
     i, g = (gw.sigmoid(p.linear(name, x, bias=False)) for name in "ig")
-    return c + i * (4 * g - 2 if centred else g)
+    return c + i * g
 
 
 @cell

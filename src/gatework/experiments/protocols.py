@@ -129,7 +129,7 @@ class ReberSets(Protocol):
         strings = [string.tobytes() for string in np.split(legal.x, legal.starts[1:])]
         known = set(strings[:256])
         unseen = [index for index, string in enumerate(strings) if string not in known][:256]
-        both, training = legal.take(np.array([*range(256), *unseen])), taught.take(np.arange(256))
+        both, training = tasks.take(legal, np.array([*range(256), *unseen])), tasks.take(taught, np.arange(256))
 
         def wrong() -> float:
             outputs = student.test(both)
@@ -138,14 +138,14 @@ class ReberSets(Protocol):
 
         seen = 0
         while True:
-            student.train(training.take(rng.integers(256, size=self.every)))
+            student.train(tasks.take(training, rng.integers(256, size=self.every)))
             seen += self.every
             yield Standing(seen, wrong() == 0, wrong)
 
 
 @dataclass(frozen=True)
 class Continual(Protocol):
-    """The task's sequences joined without resets. Solved when all `tests` streams run to their end without a mistake.
+    """The task's sequences joined without resets. Solved when `tests` new streams all end without a mistake.
 
     An online learner trains on streams that end at its first mistake, and is tested after each. Backpropagation needs
     whole batches, so it trains on streams of `window` sequences.
@@ -160,33 +160,43 @@ class Continual(Protocol):
     measure: ClassVar[str] = "steps before a mistake"
 
     def attempt(self, student: Student, rng: Generator) -> Iterator[Standing]:
-        pool = self.task.draw(rng, max(4 * self.testing, 400_000 // self.task.lag)).with_step_targets()
-        bounds = np.append(0, pool.lengths.cumsum())
-
-        def choose(shape: tuple[int, ...], sequences: Array | int) -> tuple[Array, Array]:
-            first = rng.integers(len(pool.lengths) - self.testing, size=shape)
-            steps = bounds[first + sequences] - bounds[first]
-            return bounds[first], steps if self.steps is None else np.minimum(steps, self.steps)
-
-        def gather(starts: Array, steps: Array) -> Sequences:
-            rows = tasks.runs(starts, steps)
-            return Sequences(pool.x[rows], steps, pool.y[rows])
-
         def survival(sequences: int = self.testing) -> tuple[float, bool]:
-            data = gather(*choose((self.tests,), sequences))
-            is_miss = np.split((np.abs(student.test(data) - data.y) >= self.tolerance).any(1), data.starts[1:])
+            data = self._streams(rng, self.tests, sequences)
+            is_right = (np.abs(student.test(data) - data.y) < self.tolerance) | np.isnan(data.y)
+            is_miss = np.split(~is_right.all(1), data.starts[1:])
             survived = [int(misses.argmax()) if misses.any() else len(misses) for misses in is_miss]
             return sum(survived) / self.tests, sum(survived) == len(data.x)
 
         seen = 0
-        if isinstance(student, Online):
-            streams = Streams(student.learner, pool.x, pool.y, self.tolerance)
-            limits = np.array([self.training, *[self.testing] * self.tests])
-            while True:
-                taken, is_solved = streams.rounds(*choose((1000, len(limits)), limits))
-                seen += taken
-                yield Standing(seen, is_solved, lambda: survival()[0])
         while True:
-            student.train(gather(*choose((1024,), self.window)))
-            seen += 1024
-            yield Standing(seen, survival(self.testing // 25)[1] and survival()[1], lambda: survival()[0])
+            if isinstance(student, Online):
+                spells = self._until_clean(student, rng)
+            else:
+                student.train(self._streams(rng, 1024, self.window))
+                spells = iter([(1024, survival(self.testing // 25)[1])])
+            for taken, is_promising in spells:
+                seen += taken
+                yield Standing(seen, is_promising and survival()[1], lambda: survival()[0])
+
+    def _until_clean(self, student: Online, rng: Generator) -> Iterator[tuple[int, bool]]:
+        """Spells of training and testing, up to the first clean test: the streams taken, and whether this is that one.
+
+        Most streams end within a few steps, so they are cut from one pool. A net could fit the pool, so a clean test
+        is not yet a solution.
+        """
+        pool = tasks.with_step_targets(self.task.draw(rng, max(4 * self.testing, 400_000 // self.task.lag)))
+        streams, bounds = Streams(student.learner, pool.x, pool.y, self.tolerance), np.append(0, pool.lengths.cumsum())
+        limits, is_clean = np.array([self.training, *[self.testing] * self.tests]), False
+        while not is_clean:
+            first = rng.integers(len(pool.lengths) - self.testing, size=(1000, len(limits)))
+            taken, is_clean = streams.rounds(bounds[first], self._capped(bounds[first + limits] - bounds[first]))
+            yield taken, is_clean
+
+    def _streams(self, rng: Generator, count: int, sequences: int) -> Sequences:
+        data = tasks.with_step_targets(self.task.draw(rng, count * sequences))
+        steps = self._capped(data.lengths.reshape(count, sequences).sum(1))
+        rows = tasks.runs(data.starts[::sequences], steps)
+        return Sequences(data.x[rows], steps, data.y[rows])
+
+    def _capped(self, steps: Array) -> Array:
+        return steps if self.steps is None else np.minimum(steps, self.steps)

@@ -58,6 +58,7 @@ def fillers() -> Iterator[Row]:
 
 def long_lags() -> Iterator[Row]:
     net = lstm1997(2, 1, 0.01, 0.2, "")
+    unfed = net.with_cell(gate_sources=False)
     shut = lstm1997(2, 1, 0.5, 0.2, "gates", i=[-3, -4]).with_cell(gate_sources=False)
     for lag, distractors, count in [
         (50, 50, 30_000),
@@ -74,8 +75,10 @@ def long_lags() -> Iterator[Row]:
         case = Case("2c", f"q={lag} p={distractors}", Streak(task, 0.2, window=10_000), count, _GIVE_UP)
         yield case.paper(_LSTM, net)
         if lag == 100:
-            yield case.row("departure", "gates feed nothing back", net.with_cell(gate_sources=False))
-        yield case.row("departure", "input gates start shut", shut)
+            yield case.row("departure", "no gate sources", unfed)
+        if lag == distractors:
+            yield case.row("departure", "no gate sources, rate 0.02", replace(unfed, rate=0.02))
+        yield case.row("departure", "input gates shut, no gate sources, rate 0.5", shut)
         yield from [case.plain()] if (lag, distractors) in ((100, 100), (1000, 1000)) else []
         yield case.today()
 

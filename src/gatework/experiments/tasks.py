@@ -13,32 +13,39 @@ from gatework.runtime.chain import Array
 
 
 class Sequences(NamedTuple):
-    """Sequences that lie end to end, as `Learner.run_sequences` takes them."""
+    """Sequences that lie end to end.
 
-    x: Array  # [steps, inputs], or [steps] tokens that stand for one-hot inputs
+    `x` is [steps, inputs], or [steps] tokens that stand for one-hot inputs, and `lengths` is [sequences]. `y` is
+    [sequences, outputs] for the last steps alone, as `Learner.run_sequences` takes it, or else [steps, outputs].
+    """
+
+    x: Array
     lengths: Array
-    y: Array  # [sequences, outputs] for the last steps alone, or [steps, outputs] with NaN where there is no target
+    y: Array
 
     @property
     def starts(self) -> Array:
+        """The row of `x` at which each sequence begins."""
         return _starts(self.lengths)
 
     @property
     def has_step_targets(self) -> bool:
+        """Whether `y` has a row for each step, and not one for each sequence."""
         return len(self.y) != len(self.lengths)
 
-    def with_step_targets(self) -> "Sequences":
-        """The same, with a row of `y` for every step."""
-        if self.has_step_targets:
-            return self
-        y = np.full((len(self.x), self.y.shape[1]), np.nan, self.y.dtype)
-        y[self.lengths.cumsum() - 1] = self.y
-        return self._replace(y=y)
 
-    def take(self, indices: Array) -> "Sequences":
-        """The sequences at `indices`."""
-        rows = runs(self.starts[indices], self.lengths[indices])
-        return Sequences(self.x[rows], self.lengths[indices], self.y[rows if self.has_step_targets else indices])
+def with_step_targets(data: Sequences) -> Sequences:
+    """The same, with a row of `y` for every step: NaN where there is no target."""
+    if data.has_step_targets:
+        return data
+    y = np.full((len(data.x), data.y.shape[1]), np.nan, data.y.dtype)
+    y[data.lengths.cumsum() - 1] = data.y
+    return data._replace(y=y)
+
+
+def take(data: Sequences, indices: Array) -> Sequences:
+    rows = runs(data.starts[indices], data.lengths[indices])
+    return Sequences(data.x[rows], data.lengths[indices], data.y[rows if data.has_step_targets else indices])
 
 
 def runs(starts: Array, lengths: Array) -> Array:
@@ -60,6 +67,7 @@ def embedded_reber(rng: Generator, count: int, *, legal: bool = False, continual
     The target is the next symbol, or with `legal` every symbol that could come next. If `continual`, the final E is an
     input too, and its target is the B of the next string.
     """
+    _check(rng, count)
     outer = rng.integers(_T, _P + 1, count)
     node, is_open = np.zeros(count, int), np.ones(count, bool)
 
@@ -87,7 +95,7 @@ def filler(rng: Generator, count: int, lag: int = 100, *, random: bool = False) 
 
     Of the `lag + 1` tokens, the last two are x and y.
     """
-    _at_least("lag", lag, 2)
+    _check(rng, count, lag=(lag, 2))
     symbols = np.empty((count, lag + 1), np.int32)
     symbols[:, 0] = symbols[:, -1] = rng.integers(lag - 1, lag + 1, count)
     symbols[:, 1:-1] = rng.integers(lag - 1, size=(count, lag - 1)) if random else np.arange(lag - 1)
@@ -99,7 +107,7 @@ def long_lag(rng: Generator, count: int, lag: int = 1000, distractors: int = 100
 
     Of the `distractors + 4` tokens, the last four are e, b, x and y.
     """
-    _at_least("lag", lag, 0)
+    _check(rng, count, lag=(lag, 0), distractors=(distractors, 1))
     lengths = lag + 2 + rng.geometric(0.1, count)
     x, starts, classes = (
         rng.integers(distractors, size=lengths.sum(), dtype=np.int32),
@@ -124,7 +132,9 @@ def two_classes(
 
     3b has `noisy_signal`. 3c has `targets=(0.2, 0.8)` and, in training, `target_variance=0.1`.
     """
-    _at_least("length", length, signal + 1)
+    _check(rng, count, signal=(signal, 1), length=(length, signal + 1))
+    if len(targets) != 2 or not target_variance >= 0:
+        raise ValueError(f"give two targets and a variance of at least 0, not {targets!r} and {target_variance!r}")
     lengths, classes = _lengths(rng, count, length), rng.integers(2, size=count)
     x = rng.standard_normal((lengths.sum(), 1), np.float32) * np.float32(0.2**0.5)
     first = _starts(lengths)[:, None] + np.arange(signal)
@@ -149,6 +159,7 @@ def temporal_order(rng: Generator, count: int, symbols: int = 2) -> Sequences:
 
     Tokens index "EBabcdXY". The classes run XX, XY, YX, YY, and likewise for three.
     """
+    _check(rng, count)
     windows = {2: [(10, 20), (50, 60)], 3: [(10, 20), (33, 43), (66, 76)]}
     if symbols not in windows:
         raise ValueError(f"the task has 2 or 3 symbols, not {symbols!r}")
@@ -162,7 +173,7 @@ def temporal_order(rng: Generator, count: int, symbols: int = 2) -> Sequences:
 
 def spike_delays(rng: Generator, count: int, interval: int = 10, delays: Sequence[int] = (0, 1)) -> Sequences:
     """Measuring spike delays: a spike comes after `interval` steps and a delay. At the spike, give the delay."""
-    _at_least("interval", interval, 2)
+    _check(rng, count, interval=(interval, 2), delays=(min(delays, default=None), 0))
     chosen = rng.choice(delays, count)
     lengths = interval + chosen
     return Sequences(_spikes(lengths), lengths, _column(chosen))
@@ -176,7 +187,7 @@ def timed_spikes(rng: Generator, count: int, interval: int = 10, delays: Sequenc
 
 def periodic(rng: Generator, count: int, period: int = 10, shape: str = "cosine") -> Sequences:
     """Periodic function generation: an input of zeros, and one period of a cosine, a triangle or a rectangle."""
-    _at_least("period", period, 2)
+    _check(rng, count, period=(period, 2))
     phase = np.arange(1, period + 1) % period / period
     shapes = {
         "cosine": (1 - np.cos(2 * np.pi * phase)) / 2,
@@ -191,7 +202,7 @@ def periodic(rng: Generator, count: int, period: int = 10, shape: str = "cosine"
 
 def delayed_xor(rng: Generator, count: int, length: int = 100) -> Sequences:
     """Pairs of a random sign and a marker. At the end, say whether the two marked signs, in the first half, differ."""
-    _at_least("length", length, 4)
+    _check(rng, count, length=(length, 4))
     x = np.zeros((count, length, 2), np.float32)
     x[..., 0] = 2 * rng.integers(2, size=(count, length), dtype=np.int8) - 1
     first, rows = rng.integers(length // 2, size=count), np.arange(count)
@@ -202,14 +213,15 @@ def delayed_xor(rng: Generator, count: int, length: int = 100) -> Sequences:
 
 def counting(rng: Generator, count: int, ages: tuple[int, int] = (99, 100)) -> Sequences:
     """150 to 200 steps of zeros with one pulse. At the end, say which of two `ages`, in steps, the pulse has."""
-    if not 0 <= min(ages) <= max(ages) < 150:
-        raise ValueError(f"an age must be from 0 to 149 steps, not {ages}")
+    _check(rng, count)
+    if len(set(ages) & set(range(150))) != 2 or len(ages) != 2:
+        raise ValueError(f"give two different ages from 0 to 149 steps, not {ages!r}")
     lengths, classes = rng.integers(150, 201, count), rng.integers(2, size=count)
     return Sequences(_spikes(lengths, np.array(ages)[classes]), lengths, _column(classes))
 
 
 def _marked(rng: Generator, count: int, length: int, low: int, neutral: int) -> tuple[Array, Array, Array]:
-    _at_least("length", length, 20)
+    _check(rng, count, length=(length, 20))
     lengths = _lengths(rng, count, length)
     x, starts = np.zeros((lengths.sum(), 2), np.float32), _starts(lengths)
     x[:, 0] = rng.random(len(x), np.float32) * np.float32(1 - low) + np.float32(low)
@@ -246,6 +258,10 @@ def _column(values: Array) -> Array:
     return values.astype(np.float32)[:, None]
 
 
-def _at_least(name: str, value: int, least: int) -> None:
-    if value < least:
-        raise ValueError(f"{name} must be at least {least} for this task, not {value}")
+def _check(rng: Generator, count: int, **sizes: tuple[object, int]) -> None:
+    """Each of `sizes` is a value and the least that it may be."""
+    if not isinstance(rng, Generator):
+        raise ValueError(f"rng must be a NumPy generator, such as np.random.default_rng(0), not {rng!r:.40}")
+    for name, (value, least) in {"count": (count, 0), **sizes}.items():
+        if not isinstance(value, int | np.integer) or value < least:
+            raise ValueError(f"{name} must be whole and at least {least} for this task, not {value!r:.40}")

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -51,10 +52,7 @@ def run_trial(row: Row, seed: int, max_seconds: float) -> Trial:
 
 
 def run_trials(wanted: Sequence[tuple[Row, int]], max_seconds: float, workers: int) -> Iterator[tuple[Row, Trial]]:
-    """Each row with each seed, in the order in which they finish."""
-    if min(workers, len(wanted)) == 1:
-        yield from ((row, run_trial(row, seed, max_seconds)) for row, seed in wanted)
-        return
+    """Each row with each seed, in the order in which they finish. A trial has one thread, whatever `workers` is."""
     others = set(multiprocessing.active_children())
     with ProcessPoolExecutor(min(workers, len(wanted)), multiprocessing.get_context("spawn"), _prepare) as pool:
         try:
@@ -69,6 +67,14 @@ def run_trials(wanted: Sequence[tuple[Row, int]], max_seconds: float, workers: i
 def _prepare() -> None:
     os.environ["OMP_NUM_THREADS"] = "1"  # torch is yet to be imported
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """A pool's worker would wait for ever for a parent that was killed."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _run_numbered(index: int, seed: int, max_seconds: float) -> Trial:
