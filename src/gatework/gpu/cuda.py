@@ -15,7 +15,7 @@ _OLDEST = (8, 0)  # the compute capability from which Triton is supported
 def obstacle(device: torch.device) -> str | None:
     """Why the kernels cannot run on `device`, if they cannot. On the CPU they run in Triton's interpreter."""
     if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed. Install gatework[gpu], on Linux"
+        return "Triton is not installed. On Linux, install gatework's gpu extra: pip install '.[gpu]'"
     if device.type == "cpu":
         return None
     if device.type != "cuda" or torch.version.hip:
