@@ -151,7 +151,7 @@ def test_a_job_whose_network_is_no_chain_names_the_class_that_loads_it(path):
 
 def test_misuse_is_explained_and_leaves_the_old_file(path):
     before = path.read_bytes()
-    with pytest.raises(ValueError, match="Drop layer="):
+    with pytest.raises(ValueError, match="Leave out the option 'layer'"):
         gw.load(path, layer="lstm")
     with pytest.raises(ValueError, match="the model comes first"):
         gw.save(path, module("lstm"))
