@@ -17,7 +17,8 @@ def test_padding_affects_nothing_in_either_direction(schedule, agrees, double):
     layer, lengths = gw.nn.Recurrent(logarithmic, 2, 3, bidirectional=True, batch_first=True, **double), [1, 0, 3]
     x, hx = torch.rand(3, 3, 2, **double), random_states(layer, [3], torch.float64).to(**double)
     x[torch.arange(3) >= torch.tensor(lengths)[:, None]] = torch.nan
-    y, final, *gradients = agrees(lambda: outcome(layer, x.requires_grad_(), hx, lengths=lengths))
+    on_device = torch.tensor(lengths, device=x.device)
+    y, final, *gradients = agrees(lambda: outcome(layer, x.requires_grad_(), hx, lengths=on_device))
     assert not y[1].any()
     assert torch.equal(final[:, 1], hx[:, 1])
     assert all(gradient.isfinite().all() for gradient in gradients)

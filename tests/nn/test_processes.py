@@ -97,7 +97,7 @@ def test_layers_run_on_fewer_threads_than_asked_for_and_after_fork(tmp_path, lim
     assert run_script(tmp_path, FORK, OMP_THREAD_LIMIT=limit) == ["True", "True"]
 
 
-def test_spawned_processes_take_cells_and_layers_and_fill_one_cache_together(tmp_path):
+def test_spawned_processes_take_cells_and_layers_and_fill_one_cache_with_no_compiler_installed(tmp_path):
     script = """
         import concurrent.futures, multiprocessing, os, torch, gatework as gw
 
@@ -115,7 +115,7 @@ def test_spawned_processes_take_cells_and_layers_and_fill_one_cache_together(tmp
                 print(*sum(pool.map(run, [cell] * 2, [gw.nn.Recurrent(total, 2, 2)] * 2), []))
             print(len(os.listdir("cache")))
     """
-    assert run_script(tmp_path, script, GATEWORK_CACHE="cache") == ["12", "6", "12", "6", "2"]
+    assert run_script(tmp_path, script, GATEWORK_CACHE="cache", PATH=str(tmp_path)) == ["12", "6", "12", "6", "2"]
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

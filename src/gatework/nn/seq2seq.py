@@ -74,18 +74,18 @@ class Seq2Seq(torch.nn.Module):
             )
         weight = next(decoder.parameters(), torch.empty(0))
         like: dict[str, Any] = {"device": weight.device, "dtype": weight.dtype}
-        self.end, self.feed_context = positive("target_tokens", target_tokens), bool(feed_context)
+        self._end, self.feed_context = positive("target_tokens", target_tokens), bool(feed_context)
         self.source_embedding = None
         if source_tokens is not None:
             self.source_embedding = torch.nn.Embedding(
                 positive("source_tokens", source_tokens), encoder.input_size, **like
             )
-        self.target_embedding = torch.nn.Embedding(self.end + 1, embedded, **like)
+        self.target_embedding = torch.nn.Embedding(self._end + 1, embedded, **like)
         self.encoder, self.decoder = encoder, decoder
         self.bridge = torch.nn.Linear(context, decoder.num_layers * width, **like)
         self.attention = Attention(width, context, math.ceil(width / 2), **like) if attention else None
         self.combine = torch.nn.Linear(width + context, width, **like)
-        self.output = torch.nn.Linear(width, self.end + 1, **like)
+        self.output = torch.nn.Linear(width, self._end + 1, **like)
         self.dropout = torch.nn.Dropout(probability("dropout", dropout))
 
     def forward(
@@ -97,11 +97,11 @@ class Seq2Seq(torch.nn.Module):
         [batch, target steps + 1, source steps], or None. Both are zero in the padding, which may hold anything.
         """
         encoded = self._encode(source, source_lengths)
-        target, valid = _tokens("target", target, target_lengths, self.end)
+        target, valid = _tokens("target", target, target_lengths, self._end)
         if len(target) != len(source):
             raise ValueError(f"there are {len(source)} sources but {len(target)} targets")
         valid = torch.nn.functional.pad(valid, (1, 0), value=True)
-        x = self.dropout(self.target_embedding(torch.nn.functional.pad(target, (1, 0), value=self.end)))
+        x = self.dropout(self.target_embedding(torch.nn.functional.pad(target, (1, 0), value=self._end)))
         if self.feed_context and self.attention is not None:
             states, steps = encoded.states, []
             for token in x.split(1, dim=1):
@@ -121,9 +121,9 @@ class Seq2Seq(torch.nn.Module):
     ) -> Tensor:
         """Cross-entropy over the target's tokens and its end. `options` are torch's, such as `label_smoothing`."""
         logits = self(source, target, source_lengths, target_lengths)[0]
-        target, valid = _tokens("target", target, target_lengths, self.end)
+        target, valid = _tokens("target", target, target_lengths, self._end)
         labels = torch.nn.functional.pad(target.masked_fill(~valid, _IGNORED), (0, 1), value=_IGNORED)
-        labels = labels.scatter(1, valid.sum(1, keepdim=True), self.end)
+        labels = labels.scatter(1, valid.sum(1, keepdim=True), self._end)
         losses = torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), **options)
         return losses.view_as(labels) if losses.dim() else losses
 
@@ -163,8 +163,8 @@ class Seq2Seq(torch.nn.Module):
         positive("beam_size", beam_size)
         if not batch:
             return []
-        found = beam.search(advance, self.end, limits, beam_size, length_penalty)
-        sizes, results = (found.tokens != self.end).sum(-1).tolist(), []
+        found = beam.search(advance, self._end, limits, beam_size, length_penalty)
+        sizes, results = (found.tokens != self._end).sum(-1).tolist(), []
         for sample, (tokens, scores, length) in enumerate(
             zip(found.tokens.tolist(), found.scores.tolist(), encoded.lengths.tolist(), strict=True)
         ):
