@@ -28,7 +28,8 @@ def test_a_gradient_that_all_back_ends_get_wrong_is_caught(monkeypatch):
         check_cell(fresh_cell(1.002))
 
 
-def test_a_planted_wrong_result_is_caught(monkeypatch):
+def test_a_planted_wrong_result_is_caught(monkeypatch, tmp_path):
+    monkeypatch.setenv("GATEWORK_CACHE", str(tmp_path))  # the cache cannot see a patched emitter
     monkeypatch.setitem(maths.OPERATIONS, "tanh", lambda v: maths.tanh(v) * 1.000001)
     with pytest.raises(AssertionError, match="the output differs from the interpreter's"):
         check_cell(fresh_cell(1.003))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gatework as gw
-from gatework.cpu import cache, machine_code
+from gatework.cpu import cache, kernel, machine_code
 
 
 @pytest.fixture
@@ -44,6 +44,33 @@ def test_a_kernel_loads_from_disk_and_a_damaged_one_is_compiled_again(compiles, 
         fresh_kernels()
         run()
         assert (len(compiles), path.read_bytes()) == (count, whole)
+
+
+def test_a_changed_compiler_does_not_take_the_old_ones_kernels(compiles, fresh_kernels, monkeypatch):
+    run()
+    fresh_kernels()
+    monkeypatch.setattr(kernel, "_COMPILER", "another")
+    run()
+    assert len(compiles) == 2
+
+
+def test_cells_that_differ_in_one_detail_have_kernels_of_their_own(compiles):
+    def last(equation, start=0.0, dtype=torch.float32):
+        @gw.cell
+        def cell(p, x, h):
+            p.state(h, init=start)
+            return equation(x, h)
+
+        return gw.nn.Recurrent(cell, 2, 2)(torch.tensor([[1, 10]] * 2, dtype=dtype))[0][-1].tolist()
+
+    assert last(lambda x, h: x - 2 * h) == [-1, -10]
+    assert last(lambda x, h: x - 2 * h, dtype=torch.float64) == [-1, -10]
+    assert last(lambda x, h: x - 2 * h, start=1.0) == [3, -6]
+    assert last(lambda x, h: x - 3 * h) == [-2, -20]
+    assert last(lambda x, h: h - 2 * x) == [-4, -40]
+    assert last(lambda x, h: x[0:1] - 2 * h) == [-1, -1]
+    assert last(lambda x, h: x[1:2] - 2 * h) == [-10, -10]
+    assert len(compiles) == 7
 
 
 def test_a_cache_that_cannot_be_written_costs_only_a_compilation(compiles, tmp_path):

@@ -1,7 +1,7 @@
 """LLVM IR as text, behind values with operators and `with` blocks, so that an emitter reads like the loop it emits.
 
-Text is several times quicker to build than `llvmlite.ir`'s objects, and it is built even for a cached kernel, since
-it is the cache's key. Nothing but numbers and the emitters' own words ever reaches it.
+Text is several times quicker to build than `llvmlite.ir`'s objects. Nothing but numbers and the emitters' own words
+ever reaches it.
 """
 
 import struct

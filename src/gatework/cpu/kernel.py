@@ -1,13 +1,17 @@
 """A compiled pass, and the call to it. It takes addresses on trust: callers check every shape, type and stride."""
 
 import ctypes
+import hashlib
 from array import array
 from collections.abc import Sequence
+from functools import partial
+from importlib.resources import files
 
+from gatework._version import __version__
 from gatework.cpu import entry, memory, threads
 from gatework.cpu.arguments import Call, Header, direction_words
 from gatework.cpu.layout import LINE, Layout
-from gatework.cpu.machine_code import Library
+from gatework.cpu.machine_code import Deferred, Library
 from gatework.cpu.plan import Plan
 from gatework.cpu.target import Target
 
@@ -15,9 +19,19 @@ _Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _WORKSPACE = len(Header._fields) + Call._fields.index("workspace")
 
 
+def _source_digest(package: str) -> str:
+    sources = sorted(file.read_bytes() for file in files(package).iterdir() if file.name.endswith(".py"))
+    return hashlib.sha256(b"".join(sources)).hexdigest()
+
+
+# Emitting IR takes most of a cached kernel's loading time, so the key holds the emitters and not what they emit.
+_COMPILER = __version__, _source_digest("gatework.graph"), _source_digest("gatework.cpu")
+
+
 class Kernel:
     def __init__(self, layout: Layout, target: Target) -> None:
-        self._library = Library(entry.emit(layout, target), target)
+        key = repr((_COMPILER, layout.itemsize, layout.hoist_from, layout.program.listing()))
+        self._library = Library(Deferred(key, partial(entry.emit, layout, target)), target)
         self._run, self._run_openmp = _Run(self._library.address("run")), self._library.address("run_openmp")
         self._direction_words = direction_words(layout)
 

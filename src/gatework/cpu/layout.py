@@ -32,7 +32,7 @@ class Layout:
     """All offsets and sizes are in elements."""
 
     def __init__(self, program: Program, target: Target, itemsize: int, hoist_from: int = _HOIST_FROM) -> None:
-        self.schedule = schedule(program, hoist_from)
+        self.schedule, self.hoist_from = schedule(program, hoist_from), hoist_from
         self.program = program = self.schedule.program
         self.itemsize, self.lanes, self.line = itemsize, target.vector_bytes // itemsize, LINE // itemsize
         stages = [stage for phase in self.schedule.phases for stage in phase]

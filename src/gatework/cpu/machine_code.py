@@ -2,7 +2,9 @@
 
 import os
 import threading
+from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
@@ -44,14 +46,21 @@ def object_code(ir: str, target: Target) -> bytes:
         return bytes(machine.emit_object(module))
 
 
+class Deferred(NamedTuple):
+    """IR that is emitted only if its code is not cached. `key` must say all that shapes it, besides the target."""
+
+    key: str
+    emit: Callable[[], str]
+
+
 class Library:
     """A module's machine code, loaded into this process for as long as this object lives."""
 
-    def __init__(self, ir: str, target: Target) -> None:
-        key = repr((target, llvm.llvm_version_info, _PASSES, _EFFORT)) + ir
+    def __init__(self, ir: str | Deferred, target: Target) -> None:
+        key = repr((target, llvm.llvm_version_info, _PASSES, _EFFORT)) + (ir if isinstance(ir, str) else ir.key)
         code = disk_cache.read(key)
         if code is None:
-            code = object_code(ir, target)
+            code = object_code(ir if isinstance(ir, str) else ir.emit(), target)
             disk_cache.write(key, code)
         self._load(code, target)
 

@@ -5,7 +5,7 @@ gradients and what the forward pass saved.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 from gatework.graph.derivative import Outer, Total, reverse
 from gatework.graph.graph import Graph, State
@@ -38,6 +38,19 @@ class Program:
     @property
     def roots(self) -> list[Node]:
         return [*(state.update for state in self.states), *self.outputs, *self.saves, *self.summands]
+
+    def listing(self) -> str:
+        """Every field and node, as text that two programs share only if they are the same."""
+        leaves = [*self.inputs, *self.saved, *(state.node for state in self.states)]
+        numbers = {node: number for number, node in enumerate(ordered(leaves + self.roots))}
+
+        def plain(value: object) -> object:
+            if isinstance(value, Node):
+                return numbers[value]
+            return list(map(plain, value)) if isinstance(value, tuple) else value
+
+        nodes = [(node.op, node.width, plain(node.args), node.attribute) for node in numbers]
+        return repr((nodes, [plain(getattr(self, field.name)) for field in fields(self)]))
 
     def rewritten(self, rule: Callable[[Node, Node], Node]) -> "Program":
         new = rewrite(self.roots, rule)

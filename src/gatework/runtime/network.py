@@ -1,7 +1,7 @@
 """A trained model, ready to run on NumPy arrays."""
 
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -21,6 +21,9 @@ class Network:
 
     `threads` is the most that one `run` may use. It starts as OMP_NUM_THREADS, or else as the number of cores.
     """
+
+    _kept_batched: Batched | None = None
+    _kept_engine: Engine | None = None
 
     def __init__(self, chain: Chain) -> None:
         if not isinstance(chain, Chain):
@@ -68,13 +71,16 @@ class Network:
         """A new stream, at the start of a sequence or at `state`. A network can have any number at once."""
         return Stream(self._engine, state)
 
-    @cached_property
+    # Not cached_property: in Python 3.11 that holds one lock for all networks, which a fork would leave held.
+    @property
     def _batched(self) -> Batched:
-        return Batched(self._chain)
+        self._kept_batched = self._kept_batched or Batched(self._chain)
+        return self._kept_batched
 
-    @cached_property
+    @property
     def _engine(self) -> Engine:
-        return Engine(self._chain)
+        self._kept_engine = self._kept_engine or Engine(self._chain)
+        return self._kept_engine
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_chain": self._chain, "threads": self.threads}
