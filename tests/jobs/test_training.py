@@ -96,6 +96,12 @@ def test_a_time_limit_ends_training_and_changes_nothing_if_it_is_not_reached(clo
     assert torch.equal(fit(at_step=clock.tick, max_seconds=70).weights, fit().weights)
 
 
+def test_checks_that_a_time_limit_skips_do_not_use_up_the_patience(clock):
+    scores = iter([1, 2, *range(0, -20, -1)])
+    run = fit(Schedule(400, checks=20, patience=3), at_step=clock.tick, validate=lambda _: next(scores), max_seconds=60)
+    assert (run.outcome.stopped, run.outcome.steps) == ("out of time", 57)
+
+
 def test_ctrl_c_keeps_the_best_model_so_far_and_resuming_ends_as_an_unbroken_run(tmp_path, keyboard):
     stopped = fit(at_step=lambda step: step == 25 and keyboard(), checkpoint=tmp_path / "run")
     assert (stopped.outcome.stopped, stopped.outcome.steps, stopped.session.interrupted) == ("interrupted", 25, True)

@@ -57,7 +57,7 @@ class Outcome:
     steps: int = 0
     checks: int = 0
     best_step: int = 0
-    best_check: int = 0
+    checks_since_best: int = 0  # those made; a time limit makes `checks` skip some
     best_score: float | None = None
     stopped: Literal["finished", "no longer improving", "out of time", "interrupted"] | None = None
 
@@ -176,7 +176,7 @@ class _Trainer:
                 self._check(done)
             if done == 1:
                 outcome.stopped = "finished" if outcome.steps >= schedule.steps else "out of time"
-            elif schedule.patience and outcome.checks - outcome.best_check >= schedule.patience:
+            elif schedule.patience and outcome.checks_since_best >= schedule.patience:
                 outcome.stopped = "no longer improving"
             elif interrupted:
                 outcome.stopped = "interrupted"
@@ -237,8 +237,9 @@ class _Trainer:
                         f"the validation score is NaN after step {outcome.steps}: look for NaN or infinite values in "
                         "the held-out data, or for a state of the cell that grows without bound"
                     )
+            outcome.checks_since_best += 1
             if score is None or outcome.best_score is None or score <= outcome.best_score:
-                outcome.best_score, outcome.best_step, outcome.best_check = score, outcome.steps, outcome.checks
+                outcome.best_score, outcome.best_step, outcome.checks_since_best = score, outcome.steps, 0
                 self.best = self._copy_weights()
 
     @contextmanager
