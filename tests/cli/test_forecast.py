@@ -48,6 +48,13 @@ def test_standard_output_holds_the_forecast_alone(run):
     assert all(words in err for words in ("monthly", "last value", "seasonal naive (12)", "interval covered"))
 
 
+def test_the_csv_drops_idle_digits_but_not_those_under_a_large_offset(run):
+    assert max(map(len, run(f"forecast sales.csv {QUICK}")[1].replace("\n", ",").split(","))) <= 12
+    sales().assign(sales=lambda frame: 1e9 + frame["sales"] / 1000).to_csv("offset.csv", index=False)
+    written = pd.read_csv(io.StringIO(run(f"forecast offset.csv {QUICK}")[1]))["forecast"]
+    np.testing.assert_allclose(1000 * (written - 1e9), sales(108, noise=0)["sales"][96:], atol=3)
+
+
 def test_train_predict_and_evaluate(run, tmp_path):
     status, out, _ = run(f"train forecast sales.csv {QUICK} --save model --out ahead.csv --plot ahead.svg")
     assert (status, "seasonal naive" in out) == (0, True)

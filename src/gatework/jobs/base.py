@@ -104,10 +104,6 @@ class Job(Generic[Network]):
         self._saved_cell: SavedCell | None = None
 
     @property
-    def facts(self) -> dict[str, Any]:
-        return self._facts
-
-    @property
     def network(self) -> Network:
         """The trained PyTorch module. Its layout and its inputs may change between releases."""
         self._require_trained()

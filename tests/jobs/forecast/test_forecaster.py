@@ -155,6 +155,12 @@ def test_the_interval_covers_its_level_of_new_points(level):
     assert model.evaluate(frame)["coverage"] == pytest.approx(level, abs=0.07)
 
 
+def test_the_interval_widens_when_the_noise_grows_under_a_large_season():
+    frame = sales(400, noise=0.3, start="1880-01-01")
+    noisy = pd.concat([frame, sales(700, noise=2, start="1880-01-01", seed=1)[400:]])
+    assert fit(frame, 3, steps=60).evaluate(noisy)["coverage"] > 0.6
+
+
 @pytest.mark.parametrize(
     ("values", "expected", "tolerance"),
     [

@@ -8,6 +8,7 @@ from jobs.series import sales
 
 from gatework.data.series import Layout, to_panel
 from gatework.jobs.forecast.recipe import choose_recipe
+from gatework.jobs.forecast.seasons import is_absent
 from gatework.jobs.forecast.timeline import Timeline
 from gatework.jobs.forecast.windows import Windows
 
@@ -69,6 +70,12 @@ def test_a_calendar_s_cycle_is_kept_only_if_the_series_shows_it(freq, season):
     assert {recipe.naive_season for recipe in plain} == {season}
     assert sum(not recipe.seasons for recipe in plain) >= 13  # chance passes the test in about one series of six
     assert all(season in recipe_of(values, freq).seasons for values in (cycle, *(walks + 3 * cycle)))
+
+
+def test_a_few_seasonal_series_keep_the_cycle_for_all():
+    values = np.random.default_rng(0).standard_normal((300, 40)).cumsum(axis=1)
+    values[1::10] += 3 * np.sin(np.arange(40) * np.pi / 2)
+    assert not is_absent(values, 4)
 
 
 @pytest.mark.parametrize("power", [0.0, 0.5, 1.0])

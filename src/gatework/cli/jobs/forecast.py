@@ -1,6 +1,7 @@
 """Learn to forecast a column of a table (CSV, TSV, xlsx or Parquet), for one series or many."""
 
 import argparse
+import math
 import sys
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from gatework.cli.options import add_file_arguments, csv_text, output_path, refu
 if TYPE_CHECKING:
     import pandas as pd
 
+    from gatework.data.panel import Panel
     from gatework.jobs import Forecaster
 
 _SETTINGS = ("target", "horizon", "time", "ids", "past", "future", "level", "missing", "decimal", "date_format")
@@ -54,7 +56,7 @@ def fit(arguments: argparse.Namespace, *, always_forecast: bool = False) -> "For
         # Standard output holds one result, so that it can be piped: the forecast or, failing that, the scores.
         print(report, file=sys.stderr if always_forecast and not arguments.out else sys.stdout, flush=True)
         if always_forecast or arguments.out:
-            write_result(csv_text(model._predict(panel, iso=True)), arguments.out)
+            write_result(_as_csv(model, panel), arguments.out)
         if arguments.plot:
             model._plot(panel, arguments.plot)
         for what, path in (("forecast", arguments.out), ("plot", arguments.plot)):
@@ -64,11 +66,21 @@ def fit(arguments: argparse.Namespace, *, always_forecast: bool = False) -> "For
 
 
 def predict(model: "Forecaster", arguments: argparse.Namespace) -> str:
-    return csv_text(model._predict(model._read(_read(model, arguments)), iso=True))
+    return _as_csv(model, model._read(_read(model, arguments)))
 
 
 def evaluate(model: "Forecaster", arguments: argparse.Namespace) -> dict[str, float]:
     return model.evaluate(_read(model, arguments))
+
+
+def _as_csv(model: "Forecaster", panel: "Panel") -> str:
+    """Each row's numbers end at the eighth digit of its interval's width, so that a large offset loses nothing."""
+    table = model._predict(panel, iso=True)
+    widths = table["upper"] - table["lower"]
+    digits = [7 - math.floor(math.log10(width)) if width > 0 else 400 for width in widths]  # 400 rounds nothing
+    for name in ("forecast", "lower", "upper"):
+        table[name] = list(map(round, table[name].tolist(), digits))
+    return csv_text(table)
 
 
 def _read(model: "Forecaster", arguments: argparse.Namespace) -> "pd.DataFrame":

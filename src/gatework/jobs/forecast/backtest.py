@@ -18,7 +18,7 @@ MOST_DRAWN = 6
 _STEPS_AT_ONCE = 2**15
 _MOST_POINTS = 2_000_000
 # Intervals fitted on training rows are a little narrow on new ones. This is believed until held-out rows say otherwise.
-_USUAL_WIDENING, _WORTH_OF_BELIEF = 1.12, 30.0
+_USUAL_ALLOWANCE, _WORTH_OF_BELIEF = 1.12, 30.0
 
 
 def run_network(network: ForecastNetwork, windows: Windows, origins: Integers) -> Floats:
@@ -123,19 +123,25 @@ class Backtest:
         return forecast
 
 
-def calibrate(test: Backtest | None, level: float) -> float:
-    """The factor that widens the intervals to cover `level` of these held-out points (split conformal prediction)."""
+def needed_widening(test: Backtest | None, level: float) -> tuple[float, float]:
+    """The factor at which the intervals would cover `level` of these points, and how many points' worth say so."""
     if test is None:
-        return _USUAL_WIDENING
+        return 1.0, 0.0
     windows, (median, below, above) = test.windows, test.outputs
     error = windows.answers(test.origins, test.ends, torch.device("cpu")).numpy() - median
     if not (usable := ~np.isnan(error) & (windows.scale[test.origins, None] > 0)).any():
-        return _USUAL_WIDENING
+        return 1.0, 0.0
     needed = np.maximum(-error / (below + 1e-9), error / (above + 1e-9))[usable]
-    measured = float(np.clip(np.quantile(needed, level), 0.1, 10.0))
     # Errors at neighbouring steps go together, so a horizon's worth of steps counts for only a few.
     evidence = len(np.unique(windows.ahead(test.origins)[usable])) / math.sqrt(windows.recipe.horizon)
-    return _USUAL_WIDENING * math.pow(measured / _USUAL_WIDENING, evidence / (evidence + _WORTH_OF_BELIEF))
+    return float(np.clip(np.quantile(needed, level), 0.1, 10.0)), evidence
+
+
+def allowance(held_out: Backtest | None, level: float, in_training: float) -> float:
+    """How much wider intervals must be on new rows than on training rows (split conformal prediction)."""
+    needed, evidence = needed_widening(held_out, level)
+    belief = evidence / (evidence + _WORTH_OF_BELIEF)
+    return _USUAL_ALLOWANCE * math.pow(needed / in_training / _USUAL_ALLOWANCE, belief)
 
 
 def describe(scores: dict[str, float], season: int | None, level: float) -> str:

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from gatework.data.columns import Integers
 from gatework.data.panel import Panel
-from gatework.jobs.forecast.backtest import Backtest, Sample, calibrate, rolling_origins
+from gatework.jobs.forecast.backtest import Backtest, Sample, allowance, needed_widening, rolling_origins
 from gatework.jobs.forecast.network import ForecastNetwork, quantile_loss
 from gatework.jobs.forecast.plan import plan_training, split
 from gatework.jobs.forecast.recipe import Recipe, choose_recipe
@@ -28,16 +29,27 @@ class Trained(NamedTuple):
     planned_steps: int
     outcome: Outcome
     seconds_to_prepare: float
+    origins: Integers  # some of those that it trained on
+    ends: Integers
 
     def keep(self, share: float) -> None:
         self.network.trust.fill_(share * self.trust)
+
+    def own_widening(self, windows: Windows, level: float) -> float:
+        """What its intervals need on its own training rows, which depends on where its training stopped."""
+        return needed_widening(Backtest.run(self.network, windows, self.origins, self.ends), level)[0]
+
+
+class Settled(NamedTuple):
+    share: float
+    allowance: float  # for rows that are new to a network; it carries over to the refit
+    widening: float  # all that this network's intervals need
 
 
 class Tested(NamedTuple):
     scores: dict[str, float]
     samples: dict[str, Sample]
-    widening: float
-    share: float
+    settled: Settled
 
 
 @dataclass
@@ -58,29 +70,39 @@ class Fitting:
         trained, windows = self._train(validation_start, backtest_start, None)
 
         # All is settled before the backtest's rows are seen, so that its error and its coverage are a fair test.
-        trained.keep(_best_share(trained, windows, validation_start, backtest_start))
-        validation = _spot_check(trained.network, windows, validation_start, backtest_start)
-        widening = calibrate(validation, self.level)
+        settled = self._settle(trained, windows, validation_start, backtest_start)
         scores, samples = {}, {}
         if len(origins := rolling_origins(windows, backtest_start, lengths)):
             test = Backtest.run(trained.network, windows, origins, lengths)
-            scores, samples = test.scores(widening), test.sample(self.panel, widening)
+            scores, samples = test.scores(settled.widening), test.sample(self.panel, settled.widening)
+        return trained, Tested(scores, samples, self._settle(trained, windows, validation_start, lengths))
 
-        trained.keep(share := _best_share(trained, windows, validation_start, lengths))
-        widening = calibrate(_spot_check(trained.network, windows, validation_start, lengths), self.level)
-        return trained, Tested(scores, samples, widening, share)
-
-    def refit(self, first: Trained, share: float) -> Trained:
-        """A network that has learnt from all rows or, if that one cannot be finished, the first."""
+    def refit(self, first: Trained, settled: Settled) -> tuple[Trained, float]:
+        """A network that has learnt from all rows or, if that one cannot be finished, the first; and its widening."""
         (late,) = self.session.total([self.session.seconds_left() < 1.5 * first.seconds_to_prepare])
         if first.outcome.stopped != "interrupted" and not late:
-            second, _ = self._train(self.panel.lengths, self.panel.lengths, first)
+            second, windows = self._train(self.panel.lengths, self.panel.lengths, first)
             enough = min(second.planned_steps, first.outcome.best_step) / 2
             if second.outcome.stopped != "interrupted" and second.outcome.steps >= enough:
-                second.keep(share)
-                return second
+                second.keep(settled.share)
+                return second, settled.allowance * second.own_widening(windows, self.level)
         self.session.say("Keeping the backtested model, which reads the newest rows but has not trained on them.")
-        return first
+        return first, settled.widening
+
+    def _settle(self, trained: Trained, windows: Windows, starts: Integers, ends: Integers) -> Settled:
+        """Set the network's share, and size its intervals, by the held-out steps from `starts` to `ends`."""
+
+        def run(share: float) -> Backtest:
+            trained.keep(share)
+            return Backtest.run(trained.network, windows, origins, ends)
+
+        origins, share, held_out = _some_origins(windows, starts, ends), _USUAL_SHARE, None
+        if len(origins):
+            share, held_out = min(((each, run(each)) for each in _SHARES), key=lambda pair: pair[1].error())
+        trained.keep(share)
+        own = trained.own_widening(windows, self.level)
+        more = allowance(held_out, self.level, own)
+        return Settled(share, more, own * more)
 
     def _train(self, ends: Integers, checked: Integers, first: Trained | None) -> tuple[Trained, Windows]:
         """Train a new network on the steps before `ends`, validating on any from there to `checked`."""
@@ -113,23 +135,14 @@ class Fitting:
             stage="Refitting on all rows" if first else "Training",
             share=0.9 if first else 0.42,
         )
-        return Trained(network, recipe, plan.trust, steps, outcome, seconds_to_prepare), windows
+        seen = np.random.default_rng(0).permutation(plan.origins)[: _few(recipe)].copy()
+        return Trained(network, recipe, plan.trust, steps, outcome, seconds_to_prepare, seen, ends), windows
+
+
+def _few(recipe: Recipe) -> int:
+    """A number of origins that is small enough to forecast from many times over."""
+    return max(2**16 // (recipe.window + recipe.horizon), 32)
 
 
 def _some_origins(windows: Windows, starts: Integers, ends: Integers) -> Integers:
-    """Few enough to forecast from many times over."""
-    return rolling_origins(windows, starts, ends, max(2**16 // (windows.recipe.window + windows.recipe.horizon), 32))
-
-
-def _spot_check(network: ForecastNetwork, windows: Windows, starts: Integers, ends: Integers) -> Backtest | None:
-    origins = _some_origins(windows, starts, ends)
-    return Backtest.run(network, windows, origins, ends) if len(origins) else None
-
-
-def _best_share(trained: Trained, windows: Windows, starts: Integers, ends: Integers) -> float:
-    def error(share: float) -> float:
-        trained.keep(share)
-        return Backtest.run(trained.network, windows, origins, ends).error()
-
-    origins = _some_origins(windows, starts, ends)
-    return min(_SHARES, key=error) if len(origins) else _USUAL_SHARE
+    return rolling_origins(windows, starts, ends, _few(windows.recipe))

@@ -131,13 +131,13 @@ class Forecaster(Job[ForecastNetwork]):
             session.say("\n".join(panel.notes))
             fitting = Fitting(session, panel, self.horizon, self.level, self.steps, self.learning_rate, self._make)
             first, tested = fitting.backtest()
-            kept = fitting.refit(first, tested.share)
+            kept, widening = fitting.refit(first, tested.settled)
             self._network, self._backtest = kept.network, tested.samples
             self._facts = {
                 "recipe": asdict(kept.recipe),
                 "layout": panel.layout.to_json(),
                 "frequency": panel.frequency.to_json(),
-                "widening": tested.widening,
+                "widening": widening,
                 "scores": tested.scores,
                 "last_ticks": {
                     panel.identity(series): int(series.start + (len(series.target) - 1) * panel.frequency.step)

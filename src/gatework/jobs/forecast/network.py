@@ -116,7 +116,7 @@ class ForecastNetwork(nn.Module):
         # A mean of past steps describes the series as it was at their mean age, so the slope brings it up to date.
         levels = torch.cat([levels + slope * ages, batch.means[..., None] + slope * self.span_ages], 1)
         season = (mix * profiles[:, window:].mT).sum(1)
-        below, above = softplus(sides).unbind(1)
+        below, above = (softplus(sides) * batch.miss[..., None]).unbind(1)
         return (level_mix * levels).sum(1) + trend + season + sign * own[:, -3], below, above
 
     def _read(self, batch: Batch, history: Tensor, profiles: Tensor, sign: Tensor) -> Tensor:

@@ -83,12 +83,12 @@ def choose_seasons(targets: Sequence[Floats], calendar: Sequence[int], length: i
 
 
 def is_absent(targets: Sequence[Floats], season: int) -> bool:
-    """Whether the series are long enough to show a short cycle, and few do, as with prices or adjusted figures."""
+    """Whether the series are long enough to show a short cycle, and do not, as with prices or adjusted figures."""
     if season > _LONGEST_TESTED:
         return False
-    spread_out = targets[:: 1 + len(targets) // _SERIES_SEARCHED]
-    scores = [score for target in spread_out if (score := _evidence(target, season)) is not None]
-    return bool(scores) and bool(np.mean(np.array(scores) > 1) < 0.25)
+    some = np.random.default_rng(0).permutation(len(targets))[:_SERIES_SEARCHED]
+    scores = [score for index in some if (score := _evidence(targets[index], season)) is not None]
+    return bool(scores) and sum(scores) < len(scores) ** 0.5  # all of them together are within one deviation of chance
 
 
 def _evidence(target: Floats, season: int) -> float | None:

@@ -46,9 +46,7 @@ class Smoothers:
         the running slopes and the newest.
         """
         line, profiles = self._line, self._recipe.profiles
-        # Until a cycle has passed, no profile has anything to say.
-        values = np.where(line.steps >= self._season * bool(profiles), self._values, np.nan)
-        adjusted = values - np.nan_to_num(self.profiles[:, steady_profile(profiles)]) if profiles else values
+        values, adjusted = self._judged()
         contests = []
         for group in dict.fromkeys(profile.group for profile in profiles):
             rivals = [index for index, profile in enumerate(profiles) if profile.group == group]
@@ -59,6 +57,21 @@ class Smoothers:
         records = np.hstack(contests)
         records *= known / (known + 4)  # a few errors prove little
         return records
+
+    def misses(self) -> Floats:
+        """The recent error of a quick level with a steady slope and profile: how far off a forecast may be."""
+        line, (_, adjusted) = self._line, self._judged()
+        level, slope = line.decayed(adjusted, 0.5), self.slopes[:, -1]  # that level is one step old
+        forecasts = [line.lagged(level + slope * (1 + gap), gap) for gap in self._gaps[:2]]
+        errors = np.abs(adjusted - forecasts).mean(axis=0)
+        return line.decayed(errors, 1 - 0.5 / self._recipe.window)
+
+    def _judged(self) -> tuple[Floats, Floats]:
+        """The values from the second cycle on, since no profile can speak of the first, and those less the season."""
+        if not (profiles := self._recipe.profiles):
+            return self._values, self._values
+        values = np.where(self._line.steps >= self._season, self._values, np.nan)
+        return values, values - np.nan_to_num(self.profiles[:, steady_profile(profiles)])
 
     def _season_errors(self, values: Floats, rivals: list[int]) -> Iterator[Floats]:
         for index in (None, *rivals):

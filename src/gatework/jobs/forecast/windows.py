@@ -29,6 +29,7 @@ class Batch(NamedTuple):
     means: Tensor  # [B, spans]
     slopes: Tensor  # [B, slopes]
     records: Tensor  # [B, choices], as `Smoothers.records` gives them
+    miss: Tensor  # [B, 1], the unit of the interval
     context: Tensor  # [B, W + H, columns]: the past columns, the future columns and the calendar
 
 
@@ -53,7 +54,7 @@ class Windows:
         profiles, season = recipe.profiles, min(recipe.seasons, default=1)
         smoothers = Smoothers(recipe, line, values)
         self._profiles, self._means, self._slopes = smoothers.profiles, smoothers.means, smoothers.slopes
-        self._records = smoothers.records()
+        self._records, self._misses = smoothers.records(), smoothers.misses()
         recent = line.decayed(np.abs(values - line.mean(values, max(horizon, season, 2) + 1)), 1 - 0.5 / recipe.window)
         ever = line.mean(np.abs(values - line.lagged(values, 1)), len(line.rows))
         self.scale = np.where(line.steps < 2, recipe.usual_change, np.nan_to_num(np.fmax(recent, 0.2 * ever)))
@@ -87,7 +88,8 @@ class Windows:
         context[outside] = np.nan
         context[:, window:, : self._past_columns] = np.nan
         means, slopes = (self._means[origins] - level) / scale, self._slopes[origins] / scale
-        parts = (history, profiles / scale[..., None], means, slopes, self._records[origins], context)
+        miss = np.nan_to_num(self._misses[at] / scale, nan=1.0).clip(0.03, 3.0)
+        parts = (history, profiles / scale[..., None], means, slopes, self._records[origins], miss, context)
         return Batch(*(_tensor(part, device) for part in parts))
 
     def answers(self, origins: Integers, ends: Integers, device: torch.device) -> Tensor:
