@@ -29,7 +29,7 @@ class Layout:
     def widened(self, columns: tuple[str, ...]) -> list[str]:
         """Some of the past and future columns, each once for every number that it becomes."""
         known = dict(zip((*self.past, *self.future), self.categories or [], strict=False))
-        return [column for column in columns for _ in known.get(column) or [None]]
+        return [column for column in columns for _ in known.get(column) or [column]]
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
