@@ -14,6 +14,7 @@ _TELLING = (
     "1, Reber, departure",
     "1, Reber, baseline: Elman",
     "2c, q=100 p=100, paper",
+    "2c, q=100 p=100, departure: no gate sources, rate",
     "2c, q=100 p=100, departure: input gates",
     "T=100 N=3, paper",
     "4, adding T=100, today",
