@@ -30,13 +30,19 @@ MODULES = {
 
 MADE_FOR_YOU = {"Analysis", "Cell", "Finding", "Layer", "Network", "Stream"}  # their constructors are private
 TORCHS_OWN = {"extra_repr", "flatten_parameters", "reset_parameters"}
+INSTANCE_ATTRIBUTES = {  # by the class that sets them, which does not show them
+    "Network": {"threads": "The most threads that one `run` may use. It may be set."},
+    "Job": {"interrupted": "Whether Ctrl-C cut the last `fit` short."},
+}
 
 INTRODUCTION = """\
 # API reference
 
-What is listed here is public, and later releases keep it working. All else is private, the modules that these names
-are imported from too. `help()` gives each docstring whole, and `gatework COMMAND --help` explains each flag. Layers
-also have all of `torch.nn.Module`, and a job keeps each setting as an attribute of the same name.
+What is listed here is public, and later releases keep it working. All other names are private, and so are the modules
+that define these. `help()` gives each docstring whole, and `gatework COMMAND --help` explains each flag. Layers also
+have all of `torch.nn.Module`, and the drop-in ones all of `torch.nn.RNNBase`. A job keeps each setting as an attribute
+of the same name.
+
 `python tests/surface.py` writes this page from the code."""
 
 
@@ -63,6 +69,8 @@ def _members(name, cls):
     """Those that this package defines, and not torch or Python."""
     if dataclasses.is_dataclass(cls):
         yield from ((f"{name}.{field.name}", "") for field in dataclasses.fields(cls) if field.name[0] != "_")
+    for base in cls.__mro__:
+        yield from ((f"{name}.{member}", text) for member, text in INSTANCE_ATTRIBUTES.get(base.__name__, {}).items())
     for member in sorted(set(dir(cls)) - set(getattr(cls, "__dataclass_fields__", ()))):
         owner = next((base for base in cls.__mro__ if member in vars(base)), object)
         if member.startswith("_") or not owner.__module__.startswith("gatework."):
@@ -89,7 +97,7 @@ def names(module_name):
         elif not inspect.ismodule(thing):
             yield name, ""
     if module is gw:
-        yield "p", "A cell's first argument. It also has `input_size`, `hidden_size` and `training`."
+        yield "p", "A cell's first argument, not an import. It also has `input_size`, `hidden_size` and `training`."
         yield from _members("p", Scope)
 
 
@@ -121,17 +129,17 @@ def reference():
         explained = {}  # each member, and the first class that had it
         for owner, group in groupby(names(module), lambda entry: re.match(r"\w+", entry[0])[0]):
             (heading, summary), *members = group
-            lines.append(f"- `{heading}` {summary}".rstrip())
+            lines.append(f"- `{heading}`: {summary}" if summary else f"- `{heading}`")
             shared, fields = {}, []
             for name, summary in members:
                 member = name.removeprefix(owner)
                 word = re.match(r"\.(\w+)", member)[1]
-                if word in TORCHS_OWN or word in re.findall(r"\w+", heading):
+                if word in TORCHS_OWN or (not summary and word in re.findall(r"\w+", heading)):  # or a setting
                     continue
                 if not summary:
                     fields.append(f"`{member}`")
                 elif explained.setdefault((member, summary), owner) == owner:
-                    lines.append(f"  - `{member}` {summary}")
+                    lines.append(f"  - `{member}`: {summary}")
                 else:
                     shared.setdefault(explained[member, summary], []).append(f"`.{word}`")
             lines += [f"  - {', '.join(fields)}"] if fields else []

@@ -40,11 +40,13 @@ def gru(
 
 @cell
 def minimal_gated_unit(p: Scope, x: Value, h: Value) -> Value:
-    """The GRU with its two gates made one (Zhou et al. 2016). The paper calls it f, but it opens to let the new in.
+    """The GRU with its two gates made one (Zhou et al. 2016).
 
     u  = σ(W_u·[x; h] + b_u)
     n  = tanh(W_n·[x; u*h] + b_n)
     h' = (1 - u)*h + u*n
+
+    The paper calls the gate f. Here it is u, since it opens to let the new value in.
     """
     u = gw.sigmoid(p.linear("u", x, h))
     n = gw.tanh(p.linear("n", x, u * h))

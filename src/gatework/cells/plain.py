@@ -9,7 +9,7 @@ from gatework.graph.trace import cell
 
 @cell
 def rnn(p: Scope, x: Value, h: Value, *, activation: str = "tanh", layer_norm: bool = False) -> Value:
-    """The plain recurrent net (Elman 1990), with a "tanh", "relu" or "sigmoid" activation a.
+    """The plain recurrent net (Elman 1990). Its activation, a, is "tanh", "relu" or "sigmoid".
 
     h' = a(W·[x; h] + b)
     """

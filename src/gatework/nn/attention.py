@@ -37,7 +37,7 @@ class Attention(torch.nn.Module):
         self.score = torch.nn.Linear(hidden_size, 1, False, device, dtype)
 
     def prepare(self, memory: Tensor, lengths: Any = None) -> Memory:
-        """Do once the work that no query affects. A decoder's loop passes the result in place of `memory`."""
+        """Project `memory` once for many calls. A decoder's loop passes the result in place of `memory`."""
         if memory.dim() != 3 or memory.shape[2] != self.key.in_features:
             raise ValueError(f"expected a memory of [batch, steps, {self.key.in_features}]; got {list(memory.shape)}")
         padding = ~valid_steps("lengths", lengths, memory.shape[0], memory.shape[1], memory.device)
@@ -45,7 +45,7 @@ class Attention(torch.nn.Module):
         return Memory(values, self.key(values), padding[:, None])
 
     def forward(self, query: Tensor, memory: Tensor | Memory, lengths: Any = None) -> tuple[Tensor, Tensor]:
-        """The context and the weights, for one query a sample, [batch, size], or many, [batch, queries, size].
+        """The context and the weights. `query` is [batch, size], or [batch, queries, size] for many at once.
 
         Steps past `lengths` get no weight and affect nothing. An empty memory gives a context of zeros.
         """

@@ -128,7 +128,7 @@ class Seq2Seq(torch.nn.Module):
         return losses.view_as(labels) if losses.dim() else losses
 
     def greedy(self, source: Tensor, lengths: Any = None, *, max_length: Any = None) -> list[Hypothesis]:
-        """For each source, the likeliest token at every step. See `beam_search`."""
+        """One hypothesis for each source, made by taking the likeliest token at every step. See `beam_search`."""
         return [found[0] for found in self.beam_search(source, lengths, beam_size=1, max_length=max_length)]
 
     @torch.no_grad()

@@ -21,7 +21,7 @@ _SHORTEST_WINDOW, _WINDOW_OVER_REACH = 50, 10
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that looks wrong.
+    """One thing that looks wrong in a model, and what to do about it.
 
     kind     overflow, exploding gradient, vanishing gradient, drift, dead gate, saturated, constant or long window
     layer    the layer's name, or None for the model as a whole

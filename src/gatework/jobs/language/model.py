@@ -74,7 +74,7 @@ class LanguageModel(Job[Sequential]):
         return self
 
     def predict(self, data: Text | Iterable[str]) -> pd.DataFrame:
-        """For each line, or each text of a list, read on its own: what comes next, and how well the model foresaw it.
+        """A DataFrame of the loss and the likeliest next token of each line, or of each text in a list, read alone.
 
         The columns are `text`, `tokens`, their mean `loss` in nats, the likeliest `next` token and its `probability`.
         """
