@@ -23,7 +23,7 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
     try:
         draft.touch()
-        with suppress(FileNotFoundError, PermissionError):  # a new file, or a disk that has no permissions
+        with suppress(OSError):  # a new file, or a disk that has no permissions
             draft.chmod(target.stat().st_mode & 0o777)
         yield draft
         with draft.open("ab") as file:
