@@ -2,7 +2,7 @@
 
 python benchmarks/speed.py                      every table
 python benchmarks/speed.py lstm inference       some of them
-python benchmarks/speed.py --chart speed.svg    and the README's chart
+python benchmarks/speed.py --chart speed.png    and the README's chart
 """
 
 import argparse
