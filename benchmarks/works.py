@@ -151,7 +151,7 @@ def peephole_training(shape):
     return contenders
 
 
-def _onnx_session(layer, shape):
+def _onnx_session(layer, shape, threads):
     """Nothing but the LSTM operators, and between layers the rearrangement that they need."""
     nodes, arrays = [], {"joined": np.array([0, 0, -1])}
     for level in range(shape.layers):
@@ -173,20 +173,24 @@ def _onnx_session(layer, shape):
     )
     model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)], ir_version=8)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
     return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 
 def inference(shape):
     x, _ = _data(shape)
     ours, theirs = (layer.eval() for layer in _pair("LSTM", shape))
-    session, feed = _onnx_session(theirs, shape), {"X0": x.numpy()}
+    session, feed = _onnx_session(theirs, shape, torch.get_num_threads()), {"X0": x.numpy()}
     run = torch.inference_mode()(lambda layer: [layer(x)[0]])
     contenders = _agreed({"gatework": lambda: run(ours), "torch": lambda: run(theirs)})
     check_agreement(
         "ONNX Runtime", run(ours), [session.run(None, feed)[0].transpose(0, 2, 1, 3).reshape(*x.shape[:2], -1)]
     )
-    return contenders | {"ONNX Runtime": lambda: session.run(None, feed)}
+    contenders["ONNX Runtime"] = lambda: session.run(None, feed)
+    if shape.batch < 4 and torch.get_num_threads() > 1:  # gatework may keep so few rows on one thread, so it may too
+        single = _onnx_session(theirs, shape, 1)
+        contenders["on one thread"] = lambda: single.run(None, feed)
+    return contenders
 
 
 def stepping(batch, hidden, mode):
