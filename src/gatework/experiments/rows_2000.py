@@ -18,7 +18,7 @@ def reber() -> Iterator[Row]:
     case = Case("continual-reber", "100,000 symbols", protocol, 14_087, give_up=30_000)
     yield case.row("paper", "1997 cell", _OLD, Published(0))
     yield case.row("paper", "1997 cell, self-weight 0.9", _OLD.with_cell(self_weight=0.9), Published(0))
-    yield case.row("paper", "forget gates", _FORGETTING, Published(18, 18_889))
+    yield case.row("paper", "forget gates, fixed rate", _FORGETTING, Published(18, 18_889))
     yield case.row("paper", "forget gates, decaying rate", _FORGETTING.with_options(decay=0.99), Published(62, 14_087))
     yield case.today()
 
@@ -27,7 +27,7 @@ def temporal_order() -> Iterator[Row]:
     protocol = Continual(Task(partial(tasks.temporal_order, symbols=3), 8, 8, lag=100), 0.3, window=2)
     case = Case("continual-order", "100 sequences", protocol, 79_354, give_up=100_000)
     yield case.row("paper", "1997 cell", _OLD, Published(0))
-    yield case.row("paper", "forget gates", _FORGETTING, Published(24, 74_977))
+    yield case.row("paper", "forget gates, fixed rate", _FORGETTING, Published(24, 74_977))
     yield case.row("paper", "forget gates, decaying rate", _FORGETTING.with_options(decay=0.9), Published(37, 79_354))
     patient = replace(_FORGETTING, biases={**_FORGETTING.biases, "f": [5] * 4}).with_options(decay=0.9)
     yield case.row("departure", "decaying rate, forget bias 5", patient)
