@@ -32,6 +32,13 @@ def test_it_follows_trend_and_season_beyond_all_that_it_has_seen(model):
     assert (np.diff(forecast[BOUNDS]) > 0).all()
 
 
+def test_a_smooth_daily_cycle_that_slowly_grows_is_not_counted_again_as_a_weekly_one():
+    hours = np.arange(24 * 60)
+    values = (1 + hours / 200) * np.sin(2 * np.pi * hours / 24) + np.random.default_rng(0).normal(0, 0.005, len(hours))
+    scores = fit(pd.DataFrame({"sales": values}, pd.date_range("2024", periods=len(hours), freq="h")), 24).scores
+    assert scores["mae"] < 1.5 * scores["seasonal_baseline_mae"]
+
+
 def test_evaluate_agrees_with_predicting_from_each_origin(model):
     frame = sales(112)
     scores, values = model.evaluate(frame), frame["sales"].to_numpy()

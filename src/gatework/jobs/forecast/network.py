@@ -20,7 +20,7 @@ from torch.nn.functional import dropout, pad, softplus
 
 from gatework.jobs.base import output_size
 from gatework.jobs.forecast.recipe import Recipe
-from gatework.jobs.forecast.smoothers import LEVEL_DECAYS, damped
+from gatework.jobs.forecast.smoothers import HEED, LEVEL_DECAYS, damped
 from gatework.jobs.forecast.windows import Batch
 from gatework.nn import Recurrent
 
@@ -28,7 +28,6 @@ from gatework.nn import Recurrent
 _LEVEL_LOGITS, _MEAN_LOGIT = (1.0, 0.5, 0.5, 1.0), -1.0
 _SLOPE_LOGITS = (0.0, 0.7, 0.4, 0.5, -0.8)  # no slope, the running ones, the newest
 _SLOPE_TILTS = (-0.4, 0.4, 0.0, 0.0, 0.3)  # added at the first step ahead, and taken away at the last
-_HEED = (5.0, 7.0, 7.0)  # the logit that a profile, a level and a slope lose for each factor of e in their error
 
 _PRIOR_PACE = 12.0  # the few weights that all windows share learn this much faster than the rest
 _UNIT_DROPOUT = 0.2
@@ -52,7 +51,7 @@ class ForecastNetwork(nn.Module):
             *([0.0] * (size + 1) for size in groups),  # no profile, or each of the group's
             [*_LEVEL_LOGITS, *[_MEAN_LOGIT] * len(recipe.spans)],
             [*_SLOPE_LOGITS],
-            [0.0] * len(_HEED),
+            [0.0] * len(HEED),
             [0.0],  # the correction
             [0.0, 0.0],  # the interval's two sides
         ]
@@ -104,15 +103,17 @@ class ForecastNetwork(nn.Module):
         heed = softplus(heed) / math.log(2)
         kinds = [0] * (len(logits) - 2) + [1, 2]
         *season_mixes, level_mix, slope_mix = (
-            (own_logits - heed[:, kind, None] * (_HEED[kind] * record[..., None])).softmax(1)
+            (own_logits - heed[:, kind, None] * (HEED[kind] * record[..., None])).softmax(1)
             for own_logits, record, kind in zip(logits, batch.records.split(self.sizes[:-3], 1), kinds, strict=True)
         )
         mix = torch.cat([outputs[:, :0], *(each[:, 1:] for each in season_mixes)], 1)  # [B, P, H]
 
         levels = levels - profile_levels @ mix  # without the season: [B, levels, H]
-        slope = batch.slopes[:, None] @ slope_mix[:, 1:-1]  # [B, 1, H]
+        # The newest slope fades into the running ones, so however well it does, the trend goes on.
+        lasting = slope_mix[:, 1:-1] / slope_mix[:, :-1].sum(1, keepdim=True).clamp(min=1e-6)
+        slope = batch.slopes[:, None] @ lasting  # [B, 1, H]
         newest = (levels[:, 0] - levels[:, 1]) / ages[:, 1].clamp(min=0.5)
-        trend = slope[:, 0] * self.steps + slope_mix[:, -1] * newest * self.damped_steps
+        trend = slope[:, 0] * self.steps + slope_mix[:, -1] * (newest - slope[:, 0]) * self.damped_steps
         # A mean of past steps describes the series as it was at their mean age, so the slope brings it up to date.
         levels = torch.cat([levels + slope * ages, batch.means[..., None] + slope * self.span_ages], 1)
         season = (mix * profiles[:, window:].mT).sum(1)

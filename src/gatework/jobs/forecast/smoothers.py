@@ -15,6 +15,7 @@ from gatework.jobs.forecast.seasons import compute_profiles, steady_profile
 from gatework.jobs.forecast.timeline import Timeline
 
 LEVEL_DECAYS = (1e-3, 0.5, 0.8, 0.95)
+HEED = (5.0, 7.0, 7.0)  # the logit that a profile, a level and a slope lose for each factor of e in their error
 _DAMPING = 0.8  # of the newest slope, per step
 _WORST_RECORD, _BEST_RECORD = 3.0, -1.0
 
@@ -33,11 +34,16 @@ class Smoothers:
 
         self.profiles = compute_profiles(recipe.profiles, line, values)
         self.means = np.stack([line.mean(values, span) for span in recipe.spans], axis=1)
-        # Growth is measured over a whole week, say, or each weekend would pass for a trend.
+        self._season_records, self._adjusted = self._contest_seasons()
+        # The slower slopes measure growth over a whole week, say, or each weekend would pass for a trend. That would
+        # make the quick one half a cycle late, so it goes by single steps, less their season.
         self._cycle = recipe.profiles[steady_profile(recipe.profiles)].lag if recipe.profiles else 1
         growth = (values - line.lagged(values, self._cycle)) / self._cycle
-        memories = (max(horizon / 2, 3), max(4 * horizon, 12), max(30 * horizon, 100))
-        self.slopes = np.nan_to_num(np.stack([line.decayed(growth, 1 - 1 / steps) for steps in memories], axis=1))
+        slopes = [
+            line.decayed(self._adjusted - line.lagged(self._adjusted, 1), 1 - 1 / max(horizon / 2, 3)),
+            *(line.decayed(growth, 1 - 1 / steps) for steps in (max(4 * horizon, 12), max(30 * horizon, 100))),
+        ]
+        self.slopes = np.nan_to_num(np.stack(slopes, axis=1))
 
     def records(self) -> Floats:
         """[rows, choices]: the logarithm of each choice's recent error, less that of its best rival.
@@ -45,33 +51,33 @@ class Smoothers:
         The choices are, for each group of profiles, none and then each of them; the levels and the means; and no slope,
         the running slopes and the newest.
         """
-        line, profiles = self._line, self._recipe.profiles
-        values, adjusted = self._judged()
-        contests = []
-        for group in dict.fromkeys(profile.group for profile in profiles):
-            rivals = [index for index, profile in enumerate(profiles) if profile.group == group]
-            contests.append(self._compare(self._season_errors(adjusted if group else values, rivals)))
-        contests += [self._compare(self._level_errors(adjusted)), self._compare(self._slope_errors())]
-        known = np.maximum(line.steps - self._season, 0)[:, None]
-        contests.append(self._newest_slope_record(adjusted)[:, None])
-        records = np.hstack(contests)
-        records *= known / (known + 4)  # a few errors prove little
-        return records
+        others = [self._compare(self._level_errors()), self._compare(self._slope_errors()), self._newest_slope_record()]
+        return np.hstack([*self._season_records, *others])
 
     def misses(self) -> Floats:
-        """The recent error of a quick level with a steady slope and profile: how far off a forecast may be."""
-        line, (_, adjusted) = self._line, self._judged()
+        """The recent error of a quick level with a steady slope and the season: how far off a forecast may be."""
+        line, adjusted = self._line, self._adjusted
         level, slope = line.decayed(adjusted, 0.5), self.slopes[:, -1]  # that level is one step old
         forecasts = [line.lagged(level + slope * (1 + gap), gap) for gap in self._gaps[:2]]
         errors = np.abs(adjusted - forecasts).mean(axis=0)
         return line.decayed(errors, 1 - 0.5 / self._recipe.window)
 
-    def _judged(self) -> tuple[Floats, Floats]:
-        """The values from the second cycle on, since no profile can speak of the first, and those less the season."""
-        if not (profiles := self._recipe.profiles):
-            return self._values, self._values
-        values = np.where(self._line.steps >= self._season, self._values, np.nan)
-        return values, values - np.nan_to_num(self.profiles[:, steady_profile(profiles)])
+    def _contest_seasons(self) -> tuple[list[Floats], Floats]:
+        """The records of each group of profiles, and the values less the season that those records favour.
+
+        The groups' choices add up, so each is judged on what the groups before it leave over. Judged on anything else,
+        two of them could win by explaining the same thing, and the forecast would hold it twice.
+        """
+        profiles, rest, records = self._recipe.profiles, self._values, []
+        if profiles:  # no profile can speak of the first cycle
+            rest = np.where(self._line.steps >= self._season, rest, np.nan)
+        for group in dict.fromkeys(profile.group for profile in profiles):
+            rivals = [index for index, profile in enumerate(profiles) if profile.group == group]
+            records.append(self._compare(self._season_errors(rest, rivals)))
+            odds = np.exp(-HEED[0] * records[-1])
+            season = sum(own * np.nan_to_num(self.profiles[:, i]) for own, i in zip(odds.T[1:], rivals, strict=True))
+            rest = rest - season / odds.sum(axis=1, dtype=float)
+        return records, rest
 
     def _season_errors(self, values: Floats, rivals: list[int]) -> Iterator[Floats]:
         for index in (None, *rivals):
@@ -79,8 +85,8 @@ class Smoothers:
             level = self._line.decayed(rest, 0.5)
             yield self._recent(rest - self._line.lagged(level, gap) for gap in self._gaps)
 
-    def _level_errors(self, adjusted: Floats) -> Iterator[Floats]:
-        line, drift = self._line, self.slopes[:, -1] / 2
+    def _level_errors(self) -> Iterator[Floats]:
+        line, adjusted, drift = self._line, self._adjusted, self.slopes[:, -1] / 2
         levels = [(line.decayed(adjusted, decay), decay / (1 - decay)) for decay in LEVEL_DECAYS]
         for level, age in [*levels, *zip(self.means.T, self._recipe.span_ages, strict=True)]:
             yield self._recent(adjusted - line.lagged(level + drift * (age + gap), gap) for gap in self._gaps)
@@ -92,23 +98,29 @@ class Smoothers:
         for slope in self.slopes.T:
             yield self._recent([change - gap * line.lagged(slope, gap)])
 
-    def _newest_slope_record(self, adjusted: Floats) -> Floats:
+    def _newest_slope_record(self) -> Floats:
         """It fades within a cycle, so it meets the other slopes in a contest of its own, over shorter gaps."""
+        adjusted = self._adjusted
 
         def error(slope: Floats | float, reach: Callable[[int], float]) -> Floats:
             return self._recent(adjusted - self._line.lagged(adjusted + slope * reach(gap), gap) for gap in self._gaps)
 
         newest = error(adjusted - self._line.decayed(adjusted, LEVEL_DECAYS[1]), damped)
         best_other = np.min([error(slope, float) for slope in (0.0, *self.slopes.T)], axis=0)
-        record: Floats = np.nan_to_num(newest - best_other).clip(_BEST_RECORD, _WORST_RECORD)
-        return record
+        return self._proven((newest - best_other)[:, None])
 
     def _recent(self, errors: Iterable[Floats]) -> Floats:
         logs = [np.log(self._line.decayed(np.abs(error), self._decay) + 1e-300) for error in errors]
         return np.asarray(np.mean(logs, axis=0), np.float32)
 
-    @staticmethod
-    def _compare(errors: Iterable[Floats]) -> Floats:
+    def _compare(self, errors: Iterable[Floats]) -> Floats:
         table = np.stack(list(errors), axis=1)
         table -= table.min(axis=1, keepdims=True)
-        return np.nan_to_num(table).clip(0, _WORST_RECORD)
+        return self._proven(table)
+
+    def _proven(self, table: Floats) -> Floats:
+        """A few errors prove little."""
+        known = np.maximum(self._line.steps - self._season, 0)[:, None]
+        table = np.nan_to_num(table).clip(_BEST_RECORD, _WORST_RECORD)
+        table *= known / (known + 4)
+        return table
