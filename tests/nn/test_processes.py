@@ -23,7 +23,7 @@ def run_script(tmp_path, text, **environment):
         env=os.environ | environment,
         capture_output=True,
         text=True,
-        timeout=900,
+        timeout=300,
     )
     assert done.returncode == 0, done.stderr
     return done.stdout.split()
@@ -137,14 +137,14 @@ def test_a_child_compiles_though_it_was_forked_while_another_thread_did(tmp_path
 
         entry.emit = held
         threading.Thread(target=run).start()
-        began.wait()
+        assert began.wait(60), "nothing was compiled"
         if (child := os.fork()) == 0:
             signal.alarm(60)
             os._exit(int(run()))
         forked.set()
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     """
-    assert run_script(tmp_path, script) == ["6"]
+    assert run_script(tmp_path, script, GATEWORK_CACHE="cache") == ["6"]
 
 
 def test_distributed_data_parallel_gives_the_joined_batchs_gradient(tmp_path):
