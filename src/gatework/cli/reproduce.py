@@ -5,7 +5,6 @@ With no EXPERIMENT it runs a telling subset, in a few minutes. `--list` shows th
 
 import argparse
 import json
-import os
 import sys
 
 
@@ -34,6 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from gatework.cpu.threads import cores
     from gatework.experiments import catalogue, table, trials
     from gatework.experiments.rows import Row
 
@@ -49,7 +49,6 @@ def run(arguments: argparse.Namespace) -> None:
     seconds = arguments.max_seconds or (120 if arguments.experiments or arguments.only else 20)
     counts = {row: arguments.seeds or trials.default_seeds(row) for row in rows}
     wanted = [(row, arguments.seed + trial) for row in rows for trial in range(counts[row])]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     done: dict[Row, list[trials.Trial]] = {row: [] for row in rows}
     layout, unprinted = table.Table(rows), [] if arguments.json else list(rows)
     if unprinted:

@@ -54,7 +54,6 @@ def runs(starts: Array, lengths: Array) -> Array:
     return rows
 
 
-REBER_SYMBOLS = "BTPSXVE"
 _B, _T, _P, _S, _X, _V, _E = range(7)
 # For each node of the grammar, the symbols of its two branches, and the nodes that they lead to. 5 is the end.
 _REBER_BRANCHES = np.array([[_T, _P], [_S, _X], [_T, _V], [_X, _S], [_P, _V], [_E, _E]])
