@@ -1,6 +1,5 @@
 """From a table's rows to regularly spaced series, with notes on all that was understood or left out."""
 
-import unicodedata
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
@@ -16,6 +15,7 @@ from gatework.data.layout import Layout
 from gatework.data.numbers import to_numbers
 from gatework.data.panel import Panel, Series
 from gatework.data.tables import find_column
+from gatework.data.text import compose
 from gatework.data.times import Times, find_time, read_times
 
 __all__ = ["Layout", "Panel", "Series", "to_panel"]
@@ -122,7 +122,7 @@ def _clean_ids(column: Column) -> Column:
     if column.dtype.kind != "O" or isinstance(column.dtype, pd.CategoricalDtype):
         return column
     codes, distinct = pd.factorize(column, use_na_sentinel=False)
-    clean = [unicodedata.normalize("NFC", cell).strip() if isinstance(cell, str) else cell for cell in distinct]
+    clean = [compose(cell).strip() if isinstance(cell, str) else cell for cell in distinct]
     return pd.Series(clean, dtype=column.dtype, name=column.name).take(codes).set_axis(column.index)
 
 

@@ -121,7 +121,7 @@ class Forecaster(Job[ForecastNetwork]):
             raise ValueError("this model was trained without future columns, so it has no use for future values")
         panel = to_panel(frame, layout, frequency, ahead=future)
         _check_size(panel, self.horizon)
-        self._say("\n".join(panel.notes))
+        self._say(*panel.notes)
         return panel
 
     def _fit(self, panel: Panel) -> str:

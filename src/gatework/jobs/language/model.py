@@ -141,7 +141,7 @@ class LanguageModel(Job[Sequential]):
         vocabulary, given = self._vocabulary, split(prompt, self.unit)
         if new := list(dict.fromkeys(piece for piece in given if piece not in vocabulary)):
             warnings.warn(f"the model reads {listing(new, 8)} in the prompt as unknown", stacklevel=2)
-        drawn = draw(self.network, self._encode(prompt), temperature, top_k, np.random.default_rng(seed))
+        drawn = draw(self.network, self._encode(prompt, vocabulary), temperature, top_k, np.random.default_rng(seed))
         written = vocabulary.decode(next(drawn) for _ in range(length))
         last = "".join(given[-1:])  # what follows it decides whether a space goes between
         rest = join([*given[-1:], *written], self.unit)[len(last) :]
