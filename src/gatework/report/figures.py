@@ -1,16 +1,20 @@
 """An analysis as Matplotlib figures. They belong to no window: show them in a notebook, or call `savefig`."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from gatework.report.analysis import Analysis
 from gatework.report.measures import Layer
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 SMALLEST, LARGEST = 1e-12, 1e12  # a chart of gradients shows no more than this
 
 
-def plot_values(analysis: Analysis, name: str, *, layer: int = 0, sequence: int = 0) -> Figure:
+def plot_values(analysis: Analysis, name: str, *, layer: int = 0, sequence: int = 0) -> "Figure":
     """A heat map of one gate or state: units over time. `layer` counts through `analysis.layers`."""
     chosen = _layer(analysis, layer)
     if name not in chosen.values:
@@ -25,7 +29,7 @@ def plot_values(analysis: Analysis, name: str, *, layer: int = 0, sequence: int 
     return figure
 
 
-def plot_gradients(analysis: Analysis, *, layer: int = 0) -> Figure:
+def plot_gradients(analysis: Analysis, *, layer: int = 0) -> "Figure":
     """The gradient against lag for each state of one layer, beside its forget gates' product and the input's."""
     chosen = _layer(analysis, layer)
     figure, axes = _figure(f"Gradient flow in {chosen.name}", "lag, in steps", "size of the gradient")
@@ -42,7 +46,7 @@ def plot_gradients(analysis: Analysis, *, layer: int = 0) -> Figure:
     return figure
 
 
-def plot_memory(analysis: Analysis) -> Figure:
+def plot_memory(analysis: Analysis) -> "Figure":
     """Each unit's memory time, longest first, for every layer. Those that outlast the input are drawn at its length."""
     figure, axes = _figure("Memory times", "units, by rank", "steps")
     for layer in analysis.layers:
@@ -69,7 +73,9 @@ def _layer(analysis: Analysis, index: int) -> Layer:
     return analysis.layers[index]
 
 
-def _figure(title: str, across: str, up: str) -> tuple[Figure, Axes]:
+def _figure(title: str, across: str, up: str) -> tuple["Figure", "Axes"]:
+    from matplotlib.figure import Figure  # slow to import, and the pages do without it
+
     figure = Figure((8, 4), layout="constrained")
     axes = figure.add_subplot(xlabel=across, ylabel=up)
     axes.set_title(title, parse_math=False)

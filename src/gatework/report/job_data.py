@@ -25,7 +25,7 @@ def _forecast(job: Forecaster, data: Source, window: Window) -> Excerpt:
     panel, recipe = job._read(data.table(wanted=job.target)), job._recipe
     offsets = np.arange(1 - recipe.window, recipe.horizon + 1)
     rows = window.rows(len(panel.series))[: max(window.steps // len(offsets), 1)]
-    lengths = np.array([len(series.target) for series in panel.series])
+    lengths = panel.lengths
     windows, origins = Windows(panel, recipe, lengths), []
     for row in rows:
         origin = max(lengths[row] - 1 - recipe.horizon, 0)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import unicodedata
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +14,7 @@ from gatework.data.numbers import to_numbers
 from gatework.data.ragged import Ragged
 from gatework.data.source import Source
 from gatework.data.tables import find_column
-from gatework.data.text import split
+from gatework.data.text import compose, split
 from gatework.report.analysis import chain_call
 from gatework.report.excerpt import Axis, Excerpt, Window
 from gatework.report.measures import Array
@@ -155,7 +154,7 @@ def _read_tokens(data: Source, vocabulary: Path, notes: list[str]) -> tuple[Arra
         numbers = {token: number for number, token in enumerate(known)} if isinstance(known, list) else known
     if not isinstance(numbers, dict) or {(type(token), type(n)) for token, n in numbers.items()} != {(str, int)}:
         raise ValueError(f"{vocabulary} must be a JSON list of tokens, or an object of tokens and their numbers")
-    numbers = {unicodedata.normalize("NFC", token): n for token, n in numbers.items()} | numbers  # as `split` does
+    numbers = {compose(token): n for token, n in numbers.items()} | numbers  # as `split` does
     by_character = 2 * sum(len(token) == 1 for token in numbers) > len(numbers)
     tokens = split(data.text(), "character" if by_character else "word")
     if not any(token in numbers for token in tokens):

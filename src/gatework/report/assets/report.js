@@ -63,7 +63,7 @@ function ticks() {
 function drawHeat() {
   const { layer, value, unit } = view, units = value.low.length, inputs = inputTraces(layer);
   const sorted = byId("order").value === "memory" && units === layer.memoryTimes.length;
-  const order = (view.order = sorted ? byMemory(layer) : range(units)), row = order.indexOf(unit);
+  const order = sorted ? byMemory(layer) : range(units), row = order.indexOf(unit);
   const captions = layer.steps.map((step) => step.caption), top = inputs.length ? 0.79 : 1;
   const heat = {
     type: "heatmap", z: order.map((each) => rowOf(value, each)), zmin: value.range[0], zmax: value.range[1],
