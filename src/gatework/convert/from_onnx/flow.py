@@ -133,12 +133,8 @@ def elementwise(function: Callable[..., Value], *operands: Tensor) -> Flow:
     parts = [like.beside(operand) if isinstance(operand, Flow) else like.one_row(operand) for operand in aligned]
     shape = np.broadcast_shapes(*(part.shape for part in parts))
     result = replace(like, labels=np.broadcast_to(0, shape))
-    values = [
-        Value(
-            (like.expressions.node if isinstance(operand, Flow) else like.expressions.vector)(
-                np.broadcast_to(part, shape)
-            )
-        )
-        for operand, part in zip(aligned, parts, strict=True)
-    ]
+    values = []
+    for operand, part in zip(aligned, parts, strict=True):
+        as_node = like.expressions.node if isinstance(operand, Flow) else like.expressions.vector
+        values.append(Value(as_node(np.broadcast_to(part, shape))))
     return result.holding(node_of(function(*values)))

@@ -9,7 +9,7 @@ import numpy as np
 from gatework.convert import foreign
 from gatework.convert.foreign import Refusal
 from gatework.convert.from_onnx import arithmetic, moves
-from gatework.convert.from_onnx.flow import Flow, Tensor
+from gatework.convert.from_onnx.flow import Flow, Tensor, raised
 from gatework.convert.from_onnx.operations import LENGTHS, RECURRENT, Operation, Scope, declared_shape
 from gatework.convert.from_onnx.recurrent import initial_state, recurrent
 from gatework.graph.graph import State
@@ -128,11 +128,10 @@ class Walk:
         self.run(body.operations, body)
         *updates, output = (self._step_features(step, self.value(name, body)) for name in body.outputs)
         graph, weights = expressions.graph("scan", leaves[-1], output, list(map(State, leaves, updates)))
+        one_way = (start if start is None else raised(start, start.ndim + 1) for start in starts)
         initial = tuple(
-            initial_state("state", start if start is None else start.reshape((1, *start.shape)), 0, 1, leaf.width)[
-                0
-            ].astype(expressions.dtype)
-            for start, leaf in zip(starts, leaves, strict=False)
+            initial_state("state", start, layout=0, count=1, size=leaf.width)[0].astype(expressions.dtype)
+            for start, leaf in zip(one_way, leaves, strict=False)
         )
         direction = Direction(
             graph, weights, bool(scan_input_directions[0]), initial if any(map(np.any, initial)) else ()
