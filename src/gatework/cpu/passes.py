@@ -1,9 +1,10 @@
 """A graph's kernels, compiled as they are first needed, and the plans for calling them."""
 
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
+from gatework._lazy import lazy
 from gatework.cpu import target
 from gatework.cpu import threads as system
 from gatework.cpu.kernel import Kernel
@@ -25,13 +26,10 @@ class Pass:
         self.target = target.host()
         self.layout = Layout(source, self.target, itemsize)
         self.costs = Costs(self.layout)
-        self._kernel: Kernel | None = None
 
-    @property
+    @lazy
     def kernel(self) -> Kernel:
-        # Python 3.11's cached_property holds one lock for all passes, which a fork would leave held for ever.
-        self._kernel = self._kernel or Kernel(self.layout, self.target)
-        return self._kernel
+        return Kernel(self.layout, self.target)
 
 
 class Passes:
@@ -46,7 +44,7 @@ class Passes:
         self.all = [Pass(source, itemsize) for source in self._programs]
         self.forward, self.backward = self.all[0], self.all[-1]
 
-    @cached_property
+    @lazy
     def replay(self) -> Pass:
         """A forward pass that writes only the tape."""
         return Pass(replace(self._programs[0], outputs=()), self.itemsize)

@@ -117,7 +117,7 @@ def plan(
 ) -> Plan:
     threads, teams, members, groups = division
     group_rows = -(-batch // max(groups, 1))
-    chunk_rows = min(max(_chunk_rows(layout), group_rows), group_rows * max(steps, 1))
+    chunk_rows = min(max(_chunk_rows(layout, costs), group_rows), group_rows * max(steps, 1))
     team_size = sum(layout.team_sizes(group_rows, chunk_rows, members, lags))
     weights = PACK if costs.packing(steps, batch)[0] else UNPACKED
     packed_start = (threads + 1) * layout.line
@@ -134,12 +134,11 @@ def _level_2_bytes(layout: Layout) -> int:
     return 1 << (19 if layout.lanes * layout.itemsize == 32 else 20)
 
 
-def _chunk_rows(layout: Layout) -> int:
+def _chunk_rows(layout: Layout, costs: Costs) -> int:
     """Enough rows to be worth a trip through the weights or their gradients; few enough to stay in the cache."""
     if layout.program.outers:
         return 128
-    weights_fit = layout.packed_size * layout.itemsize <= _level_2_bytes(layout) // 2
-    return 24 if weights_fit else 128
+    return 24 if costs.weight_bytes <= costs.level_2_bytes // 2 else 128
 
 
 def seat_rows(lengths: NDArray[np.int64], groups: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property, reduce
+from functools import reduce
 from typing import NamedTuple
 
+from gatework._lazy import lazy
 from gatework.cpu import maths
 from gatework.cpu.arguments import Arguments
 from gatework.cpu.ir import Function, Int, Matrix, Pointer, Value, Variable
@@ -145,7 +146,7 @@ class _Span:
                 self.truths[node] = maths.TESTS[node.op](*args)
             self.values[node] = self.truths[node].choose(args[0].like(1), 0)
 
-    @cached_property
+    @lazy
     def units(self) -> Value:
         lanes = Value(self.code, f"<{', '.join(f'i32 {lane}' for lane in range(self.lanes))}>", "i32", self.lanes)
         return self.code.integer(self.unit).cast("trunc", "i32").splat(self.lanes) + lanes

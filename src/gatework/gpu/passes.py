@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from gatework._lazy import lazy
 from gatework.cpu.passes import Wanted
 from gatework.gpu import cuda, kernels, steps
 from gatework.gpu.launch import Kernel
@@ -50,17 +51,17 @@ class Pass:
         self._itemsize, self._fuses = itemsize, fuses
         self.fits_on_chip = kernels.weight_bytes(plan, itemsize) <= kernels.PERSISTENT_BYTES
 
-    @cached_property
+    @lazy
     def whole(self) -> list[Kernel | None]:
         """For each part before and after the time loop."""
         parts = [*self.plan.before, *self.plan.after]
         return [kernels.whole(self.plan, part, self._itemsize, self._fuses) if part.writes else None for part in parts]
 
-    @cached_property
+    @lazy
     def general(self) -> list[Kernel]:
         return kernels.general(self.plan, self._itemsize, self._fuses)
 
-    @cached_property
+    @lazy
     def persistent(self) -> Kernel:
         return kernels.persistent(self.plan, self._itemsize, self._fuses)
 

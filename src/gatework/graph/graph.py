@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
+from gatework._lazy import lazy
 from gatework.graph.node import Block, Node, ordered, rewrite
 
 MAX_NODES = 2000
@@ -66,7 +66,7 @@ class Graph:
     def roots(self) -> list[Node]:
         return [*self.outputs, *(state.update for state in self.states), *self.recorded.values()]
 
-    @cached_property
+    @lazy
     def nodes(self) -> list[Node]:
         return ordered([*self.inputs, *(state.node for state in self.states), *self.roots])
 

@@ -6,12 +6,12 @@ one checks them all. Values are [batch, time, width], and after `Last`, [batch, 
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gatework._lazy import lazy
 from gatework.graph.graph import Graph
 
 MAX_LAYERS = 256
@@ -140,11 +140,11 @@ class Chain:
                 raise ValueError(f"layer {index} {problem}")
             has_time = has_time and not isinstance(layer, Last)
 
-    @cached_property
+    @lazy
     def dtype(self) -> np.dtype[Any]:
         return next((array.dtype for array in self._arrays()), np.dtype(np.float32))
 
-    @cached_property
+    @lazy
     def widths(self) -> list[int]:
         """Of each layer's input, and then of the output. A token has width 1."""
         sized = (1 if isinstance(layer, Embedding) else getattr(layer, "input_size", 0) for layer in self.layers)
@@ -172,7 +172,7 @@ class Chain:
     def directions(self) -> list[Direction]:
         return [step for step in self.steps if isinstance(step, Direction)]
 
-    @cached_property
+    @lazy
     def state_names(self) -> dict[str, int]:
         """With their widths. "1.h" is h in the second recurrent layer; "reverse.1.h", in its second direction."""
         recurrences = (layer for layer in self.layers if isinstance(layer, Recurrence))

@@ -8,6 +8,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from gatework._backend import choice
+from gatework._lazy import lazy
 from gatework.graph.language import positive
 from gatework.runtime import inputs
 from gatework.runtime.batched import Batched, default_threads
@@ -21,9 +22,6 @@ class Network:
 
     `threads` is the most that one `run` may use. It starts as OMP_NUM_THREADS, or else as the number of cores.
     """
-
-    _kept_batched: Batched | None = None
-    _kept_engine: Engine | None = None
 
     def __init__(self, chain: Chain) -> None:
         if not isinstance(chain, Chain):
@@ -71,16 +69,13 @@ class Network:
         """A new stream, at the start of a sequence or at `state`. A network can have any number at once."""
         return Stream(self._engine, state)
 
-    # Not cached_property: in Python 3.11 that holds one lock for all networks, which a fork would leave held.
-    @property
+    @lazy
     def _batched(self) -> Batched:
-        self._kept_batched = self._kept_batched or Batched(self._chain)
-        return self._kept_batched
+        return Batched(self._chain)
 
-    @property
+    @lazy
     def _engine(self) -> Engine:
-        self._kept_engine = self._kept_engine or Engine(self._chain)
-        return self._kept_engine
+        return Engine(self._chain)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_chain": self._chain, "threads": self.threads}

@@ -1,9 +1,8 @@
 """A chain laid out for `gatework.cpu.streaming`: what a stream and an exported object have in common."""
 
-from functools import cached_property
-
 import numpy as np
 
+from gatework._lazy import lazy
 from gatework.cpu.ir import round_up
 from gatework.cpu.layout import LINE
 from gatework.cpu.streaming import Part, Pipeline
@@ -46,7 +45,7 @@ class Streamed:
         spare = np.zeros(size + LINE, self.chain.dtype)
         return spare[-spare.ctypes.data % LINE // spare.itemsize :][:size]
 
-    @cached_property
+    @lazy
     def start(self) -> Array:
         """The states before the first step."""
         states = self.zeros(self.pipeline.states_size)
@@ -55,7 +54,7 @@ class Streamed:
             states[place] = value
         return states
 
-    @cached_property
+    @lazy
     def weights(self) -> Array:
         weights = self.zeros(self.pipeline.weights_size)
         if self._table is not None:

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
+from gatework._lazy import lazy
 from gatework.convert.to_onnx.writer import Writer
 from gatework.graph.graph import block_shape
 from gatework.graph.interpreter import Interpreter
@@ -74,7 +75,7 @@ class _Translation:
             return self._write("Expand", tensor, self._write("Concat", self._rows, [node.width], axis=0))
         return self._write("Expand", tensor, [node.width]) if node in self._narrow and node.width > 1 else tensor
 
-    @cached_property
+    @lazy
     def _rows(self) -> str:
         return self._write("Shape", self._tensors[self._step.graph.inputs[0]], end=-1)
 

@@ -1,0 +1,22 @@
+"""An attribute that is computed on first use."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class lazy(Generic[T]):
+    """`functools.cached_property` without its lock. Two threads may both compute the value, and the first is kept.
+
+    In Python 3.11 that lock is one for all instances, and a fork while it is held would hang the child.
+    """
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value: T = instance.__dict__.setdefault(self._compute.__name__, self._compute(instance))
+        return value
